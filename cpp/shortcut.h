@@ -18,6 +18,11 @@ inline py::object Invoke(py::handle callable, py::handle argument) {
   return Checked(PyObject_CallOneArg(callable.ptr(), argument.ptr()));
 }
 
+inline py::object InvokeWithAll(py::handle callable, const py::list& arguments) {
+  PyObject* const* items = PySequence_Fast_ITEMS(arguments.ptr());
+  return Checked(PyObject_Vectorcall(callable.ptr(), items, arguments.size(), nullptr));
+}
+
 // The cheap half of `torch2jax._modes.Neutral`, for a thread that is in that state already.
 class Modes {
  public:
@@ -36,10 +41,13 @@ class Modes {
     return SwitchesAreNeutral() && !Ask(inference_enabled_) && !Ask(function_modes_);
   }
 
-  // `function(*args)` with the lock held and JAX shut out. Both are undone if it raises.
-  py::object Call(py::handle function, PyObject* const* args, size_t count, py::handle enter_lock,
-                  py::handle exit_lock) const {
+  void AdoptThreadCount() const {
     if (PyThread_get_thread_ident() != main_thread_) Invoke(adopt_thread_count_);
+  }
+
+  // Runs `body` with the lock held and JAX shut out. Both are undone if it raises.
+  template <typename Body>
+  void Guarded(py::handle enter_lock, py::handle exit_lock, const Body& body) const {
     Invoke(enter_lock);
     const py::object previous = Invoke(swap_jax_flag_, inside_call_);
     const auto leave = [&] {
@@ -48,15 +56,13 @@ class Modes {
       Checked(PyObject_Vectorcall(exit_lock.ptr(), no_error, 3, nullptr));
       if (!SwitchesAreNeutral()) Invoke(reset_);
     };
-    auto result =
-        py::reinterpret_steal<py::object>(PyObject_Vectorcall(function.ptr(), args, count, nullptr));
-    if (!result) {
-      const py::error_already_set error;
+    try {
+      body();
+    } catch (const std::exception&) {
       leave();
-      throw error;
+      throw;
     }
     leave();
-    return result;
   }
 
  private:

@@ -8,7 +8,9 @@
 #include <cstring>
 #include <new>
 #include <stdexcept>
+#include <vector>
 
+#include "copies.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace torch2jax {
@@ -18,8 +20,6 @@ namespace py = pybind11;
 
 // Up to this size, copying a CPU input is cheaper than checking what torch did with it.
 constexpr size_t kCopyLimit = 64 * 1024;
-// Above this size, torch's parallel copy beats memcpy.
-constexpr size_t kMemcpyLimit = 512 * 1024;
 constexpr size_t kAlignment = 64;
 
 inline DLDataType ToDLPack(ffi::DataType type) {
@@ -57,8 +57,8 @@ class Exchange {
     }
   }
 
-  // A tensor on the buffer's memory or, with `copy`, on a copy that the tensor owns.
-  py::object ToTensor(const ffi::AnyBuffer& buffer, DLDevice device, bool copy) const {
+  // A tensor on the buffer's memory or, with `copy`, on memory of its own that `copy` fills.
+  py::object ToTensor(const ffi::AnyBuffer& buffer, DLDevice device, Copies* copy) const {
     const DLDataType dtype = ToDLPack(buffer.element_type());
     const auto dims = buffer.dimensions();
     const size_t rank = dims.size();
@@ -81,7 +81,7 @@ class Exchange {
     if (copy) {
       char* start = block + header;
       start += -reinterpret_cast<uintptr_t>(start) % kAlignment;
-      if (bytes > 0) std::memcpy(start, data, bytes);
+      copy->Add({start, static_cast<const char*>(data), bytes});
       data = start;
     }
     managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
@@ -95,38 +95,68 @@ class Exchange {
     return py::reinterpret_steal<py::object>(static_cast<PyObject*>(tensor));
   }
 
-  // Writes `value` to a CPU buffer if its bytes are exactly what XLA expects there.
-  bool TryWrite(py::handle value, const ffi::AnyBuffer& buffer) const {
-    const size_t bytes = buffer.size_bytes();
-    if (Py_TYPE(value.ptr()) != tensor_type_ || bytes == 0 || bytes > kMemcpyLimit) return false;
-    DLTensor tensor;
+  // Has `copies` write `value` to a CPU buffer, if that takes no more than moving runs of bytes.
+  bool TryWrite(py::handle value, const ffi::AnyBuffer& buffer, Copies& copies) const {
+    const DLDataType dtype = ToDLPack(buffer.element_type());
+    return TryWrite(value, static_cast<char*>(buffer.untyped_data()), dtype, buffer.dimensions(), copies);
+  }
+
+  // The same, to a contiguous CPU tensor.
+  bool TryWrite(py::handle value, py::handle output, Copies& copies) const {
+    DLTensor target;
+    if (!Describe(output, target)) return false;
+    const std::vector<int64_t> shape(target.shape, target.shape + target.ndim);
+    return TryWrite(value, Start(target), target.dtype, shape, copies);
+  }
+
+ private:
+  // Shorter runs are left to torch, which transposes in blocks.
+  static constexpr size_t kLeastRun = 128;
+
+  static char* Start(const DLTensor& tensor) {
+    return static_cast<char*>(tensor.data) + tensor.byte_offset;
+  }
+
+  bool Describe(py::handle value, DLTensor& tensor) const {
+    if (Py_TYPE(value.ptr()) != tensor_type_) return false;
     if (api_->dltensor_from_py_object_no_sync(value.ptr(), &tensor) != 0) {
       PyErr_Clear();
       return false;
     }
-    const DLDataType dtype = ToDLPack(buffer.element_type());
-    const auto dims = buffer.dimensions();
+    return tensor.data != nullptr && tensor.device.device_type == kDLCPU;
+  }
+
+  bool TryWrite(py::handle value, char* target, DLDataType dtype, ffi::Span<const int64_t> dims,
+                Copies& copies) const {
+    DLTensor tensor;
     // DLPack drops torch's conjugate and negative bits, so those go through `copy_`.
-    if (tensor.data == nullptr || tensor.device.device_type != kDLCPU || dtype.code == kDLComplex ||
-        tensor.dtype.code != dtype.code || tensor.dtype.bits != dtype.bits ||
-        tensor.dtype.lanes != 1 || static_cast<size_t>(tensor.ndim) != dims.size()) {
+    if (dtype.code == kDLComplex || !Describe(value, tensor) || tensor.dtype.code != dtype.code ||
+        tensor.dtype.bits != dtype.bits || tensor.dtype.lanes != 1 ||
+        static_cast<size_t>(tensor.ndim) != dims.size()) {
       return false;
     }
-    int64_t stride = 1;
+    const size_t item = dtype.bits / 8;
+    Copy copy{target, Start(tensor), item};
+    size_t step = item;
     for (size_t axis = dims.size(); axis-- > 0;) {
       if (tensor.shape[axis] != dims[axis]) return false;
-      if (dims[axis] > 1 && tensor.strides != nullptr && tensor.strides[axis] != stride) return false;
-      stride *= dims[axis];
+      const size_t size = dims[axis], from_step = tensor.strides ? tensor.strides[axis] * item : step;
+      if (size == 1 || (copy.axes.empty() && from_step == step)) {
+        copy.run *= size;
+      } else {
+        copy.axes.push_back({size, from_step});
+      }
+      step *= size;
     }
+    if (!copy.axes.empty() && copy.run < kLeastRun) return false;
     const auto negative =
         py::reinterpret_steal<py::object>(PyObject_CallOneArg(is_neg_.ptr(), value.ptr()));
     if (!negative) throw py::error_already_set();
     if (negative.ptr() != Py_False) return false;
-    std::memcpy(buffer.untyped_data(), static_cast<char*>(tensor.data) + tensor.byte_offset, bytes);
+    copies.Add(std::move(copy));
     return true;
   }
 
- private:
   PyTypeObject* tensor_type_;
   py::handle is_neg_;
   const DLPackExchangeAPI* api_;

@@ -45,6 +45,10 @@ class HoldGil {
   PyGILState_STATE state_;
 };
 
+inline bool OnXlaThread() {
+  return HoldGil::on_xla_thread || PyGILState_GetThisThreadState() == nullptr;
+}
+
 // XLA flushes subnormals, and an OpenMP pool born under that setting would flush them for good.
 class KeepSubnormals {
  public:

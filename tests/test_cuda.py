@@ -694,7 +694,7 @@ def philox(monkeypatch):
     return torch.cuda.default_generators[0]
 
 
-watch_gpu = functools.partial(_random.watch, torch.device("cuda", 0))
+watch_gpu = functools.partial(_random.Draws, torch.device("cuda", 0))
 
 
 def test_a_key_decides_the_devices_draws_and_its_generator_is_put_back(philox):

@@ -1,7 +1,7 @@
 """Programs over a batch of rows."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -138,51 +138,3 @@ def batched_by_user(program: Program, size: int) -> Program | None:
     if isinstance(program, Taped | Linear) and (inner := batched_by_user(program.inner, size)):
         return inner.derive(type(program), *program.args)
     return None
-
-
-def row_counts(program: Program, tensors: Tensors) -> Indices:
-    """The sizes of the levels in this call's operands and results, which may be a shard."""
-    sizes = list(program.rows)
-    if sizes:
-        for spec, tensor in zip((*program.inputs, *program.outputs), tensors, strict=True):
-            for axis, level in enumerate(spec.levels):
-                sizes[level] = tensor.shape[axis]
-    return tuple(sizes)
-
-
-def write_in_chunks(
-    program: Program, run: Run, inputs: Tensors, outputs: Tensors, limit: int
-) -> None:
-    """Run `program` on at most `limit` rows of each level at a time, and fill `outputs`."""
-    level = next((level for level, size in enumerate(run.rows) if size > limit), None)
-    if level is None:
-        write(outputs, program(run, inputs))
-        return
-    sums = {i: out for i, out in enumerate(outputs) if level not in program.outputs[i].levels}
-    totals: dict[int, torch.Tensor] = {}
-    for start in range(0, run.rows[level], limit):
-        size = min(limit, run.rows[level] - start)
-        parts = _narrowed(program.outputs, outputs, level, start, size)
-        chunk = run._replace(rows=tuple(replaced(run.rows, (level,), (size,))))
-        write_in_chunks(
-            program, chunk, _narrowed(program.inputs, inputs, level, start, size), parts, limit
-        )
-        for index, part in sums.items():
-            wide = torch.float32 if part.itemsize < 4 else part.dtype
-            totals[index] = totals[index].add_(part) if start else part.to(wide, copy=True)
-    write(list(sums.values()), list(totals.values()))
-
-
-def _narrowed(
-    specs: Sequence[Spec], tensors: Tensors, level: int, start: int, size: int
-) -> Tensors:
-    return [
-        tensor.narrow(spec.levels.index(level), start, size) if level in spec.levels else tensor
-        for spec, tensor in zip(specs, tensors, strict=True)
-    ]
-
-
-def write(outputs: Tensors, results: Tensors) -> None:
-    for output, result in zip(outputs, results, strict=True):
-        assert output.shape == result.shape, (output.shape, result.shape)
-        output.copy_(result.detach() if result.requires_grad else result)

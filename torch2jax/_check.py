@@ -116,7 +116,7 @@ class _Comparison:
         with (
             _modes.lock_for(function.options.lock),
             _modes.Neutral(device),
-            _random.watch(device, seeded=function.seeded) as draws,
+            _random.Draws(device, seeded=function.seeded) as draws,
         ):
             if function.seeded:
                 draws.seed(tensors.pop().tolist())

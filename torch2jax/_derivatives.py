@@ -73,12 +73,13 @@ class Linear(Derived):
     def _at(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
         raise NotImplementedError
 
-    def _map(self, run: Run, tensors: Tensors) -> LinearMap:
+    def _take(self, run: Run, token: torch.Tensor) -> Graph | None:
         # An enclosing derivative must see the forward, and a taped graph hides it.
-        taped = self.shelf.take(run, tensors[self._token]) if run.held is None else None
-        if taped and run.route.autograd and not taped.autograd:
-            taped = None
-        return self._at(run, tensors[: self._token], taped)
+        taped = self.shelf.take(run, token) if run.held is None else None
+        return None if taped and run.route.autograd and not taped.autograd else taped
+
+    def _map(self, run: Run, tensors: Tensors) -> LinearMap:
+        return self._at(run, tensors[: self._token], self._take(run, tensors[self._token]))
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
         return self._map(run, tensors)(run, tensors[self._token + 1 :], False)
@@ -111,6 +112,11 @@ class Pullback(Linear):
             return graph.pull(run, self.of, cotangents, keep)
 
         return apply
+
+    def from_tape(self, run: Run, tensors: Tensors) -> Tensors | None:
+        """The results from just the token and the cotangents, if the graph is still on the tape."""
+        taped = self._take(run, tensors[0])
+        return self._at(run, (), taped)(run, tensors[1:], False) if taped else None
 
     def transposed(self, results: Indices) -> Program:
         return self.inner.derive(Pushforward, tuple(pick(self.wrt, results)), self.of)

@@ -1,6 +1,5 @@
 """A recorded forward pass, and pulling cotangents or pushing tangents through it."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -28,23 +27,25 @@ class Graph:
         if self.autograd and run.vmapped:  # Batched results would all seem not to require grad.
             raise WouldLoseTerms
         self.held: list[Any] = [] if run.held is None else run.held
-        inside = run._replace(held=self.held)
+        inside = Run(*run[:-1], self.held)
         first_node = _internals.next_node_number()
 
-        def record(*leaves: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        def record(leaves: Tensors) -> Tensors:
             self.leaves = leaves
             self.roots = list(forward(inside, replaced(inputs, wrt, leaves)))
-            return leaves[0], self.roots
+            return self.roots
 
+        chosen = pick(inputs, wrt)
+        self.outputs: Any
         if self.autograd:
             # A view keeps this derivative apart from an enclosing one through the same tensor.
-            chosen = pick(inputs, wrt)
-            record(
-                *(x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in chosen)
+            self.outputs = record(
+                [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in chosen]
             )
-            self.outputs: Any = self.roots
+        elif run.attempt.learning:
+            self.outputs = torch.func.vjp(lambda xs: (xs[0], record(xs)), chosen, has_aux=True)[-1]
         else:
-            self.outputs = torch.func.vjp(record, *pick(inputs, wrt), has_aux=True)[-1]
+            self.outputs = _internals.record_like_vjp(record, chosen)
         self.node_count = _internals.next_node_number() - first_node
         self._generators = _random.current().snapshot()
         if run.attempt.learning:
@@ -60,15 +61,15 @@ class Graph:
 
     def pull(self, run: Run, outputs: Indices, cotangents: Tensors, keep: bool) -> Tensors:
         """The cotangents of the leaves. Without `keep`, this frees the graph."""
-        enclosed = run.held is not None
-        audit: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if enclosed and self.custom_nodes:
-            if not self.autograd:
-                raise WouldLoseTerms
-            audit = _audit.differentiable_backwards(self.custom_nodes)
-        _random.current().resume(self._generators)
-        with audit:
-            return gradients(pick(self.roots, outputs), self.leaves, cotangents, keep, enclosed)
+        enclosed, roots = run.held is not None, pick(self.roots, outputs)
+        if self._generators:
+            _random.current().resume(self._generators)
+        if not (enclosed and self.custom_nodes):
+            return gradients(roots, self.leaves, cotangents, keep, enclosed)
+        if not self.autograd:
+            raise WouldLoseTerms
+        with _audit.differentiable_backwards(self.custom_nodes):
+            return gradients(roots, self.leaves, cotangents, keep, enclosed)
 
     def pushforward(self, run: Run, outputs: Indices) -> Callable[[Run, Tensors, bool], Tensors]:
         """The map from the leaves' tangents to the outputs': the transpose of `pull`."""

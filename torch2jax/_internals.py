@@ -8,6 +8,7 @@ import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jax._src.interpreters import partial_eval as pe
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _C: Any = torch._C
+TORCH_LIBRARY = _C.__file__
 
 # JAX
 
@@ -82,8 +84,21 @@ def concrete_value(array: Any) -> Any:
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 function_modes_active = _C._len_torch_function_stack
-warn_of_slow_vmap = _C._functorch._set_vmap_fallback_warning_enabled
 outside_transforms = _C._DisableFuncTorch
+script_is_optimized = _C._get_graph_executor_optimize
+optimize_script = _C._set_graph_executor_optimize
+backward_is_threaded = _C._is_multithreading_enabled
+thread_backward = _C._set_multithreading_enabled
+
+
+class QuietVmap:
+    """Silences the warning that an operator has no batching rule."""
+
+    def __enter__(self) -> None:
+        _C._functorch._set_vmap_fallback_warning_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        _C._functorch._set_vmap_fallback_warning_enabled(True)
 
 
 def default_autograd_state() -> contextlib.AbstractContextManager[Any]:
@@ -134,8 +149,7 @@ def as_rows(tensor: torch.Tensor, levels: int) -> torch.Tensor:
     return tensor
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+version: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
@@ -207,20 +221,35 @@ def grad(
     keep: bool,
     differentiable: bool,
 ) -> Sequence[Any]:
-    """`torch.autograd.grad`, which would hide the default device from the backward."""
-    if not function_modes_active():
+    """`torch.autograd.grad`, which is slower and hides the default device from the backward."""
+    roots, leaves, cotangents = tuple(roots), tuple(leaves), tuple(cotangents)
+    if _C._has_torch_function(roots) and not function_modes_active():
         return torch.autograd.grad(
             roots, leaves, cotangents, keep, differentiable, allow_unused=True
         )
-    return torch.autograd.graph._engine_run_backward(
-        tuple(roots),
-        tuple(cotangents),
-        keep,
-        differentiable,
-        tuple(leaves),
-        True,
-        accumulate_grad=False,
+    return torch.autograd.Variable._execution_engine.run_backward(
+        roots, cotangents, keep, differentiable, leaves, True, False
     )
+
+
+def record_like_vjp(
+    forward: Callable[[Sequence[Any]], Sequence[Any]], primals: Sequence[Any]
+) -> list[Any]:
+    """The forward pass of `torch.func.vjp` on flat tensors, without its costly pytrees."""
+    functorch, autograd = _C._functorch, _C._autograd
+    hooks_refusal = autograd._saved_tensors_hooks_get_disabled_error_message()
+    autograd._saved_tensors_hooks_disable("torch.func.vjp does not support saved tensor hooks")
+    level = functorch._grad_increment_nesting()
+    try:
+        allowed = functorch.get_inplace_requires_grad_allowed()
+        functorch.set_inplace_requires_grad_allowed(True)
+        leaves = [functorch._wrap_for_grad(primal, level).requires_grad_() for primal in primals]
+        functorch.set_inplace_requires_grad_allowed(allowed)
+        return [functorch._unwrap_for_grad(result, level) for result in forward(leaves)]
+    finally:
+        functorch._grad_decrement_nesting()
+        if hooks_refusal is None:
+            autograd._saved_tensors_hooks_enable()
 
 
 def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
@@ -330,8 +359,9 @@ class _ThreadKernels:
             return operator.redispatch(keys - self._keys, *args, **kwargs)
 
     def on_this_thread(self) -> contextlib.AbstractContextManager[Any]:
-        with self._registering:
-            self._libraries = self._libraries or self._register()
+        if not self._libraries:
+            with self._registering:
+                self._libraries = self._libraries or self._register()
         return _C._IncludeDispatchKeyGuard(self._key)
 
     def _register(self) -> list[torch.library.Library]:

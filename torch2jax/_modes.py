@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -116,23 +115,39 @@ _compiled_code_hook = _internals.compiled_code_hook(transforming.run_eagerly)
 _checkpoint_hook = _internals.reentrant_checkpoint_hook(transforming.refuse_reentrant)
 
 
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    """Run compiled code eagerly and note it: under `torch.func` it would stay eager for good."""
-    transforming.eager, transforming.met_compiled = True, False
-    try:
-        with _compiled_code_hook, torch.jit.optimized_execution(False):
-            yield
-    finally:
+class Uncompiled:
+    """Runs compiled code eagerly and notes it: under `torch.func` it would stay eager for good."""
+
+    def __enter__(self) -> None:
+        _compiled_code_hook.__enter__()
+        self._optimized = _internals.script_is_optimized()
+        _internals.optimize_script(False)
+        transforming.eager, transforming.met_compiled = True, False
+
+    def __exit__(self, *_: object) -> None:
         transforming.eager = False
+        _internals.optimize_script(self._optimized)
+        _compiled_code_hook.__exit__()
 
 
-@contextlib.contextmanager
-def differentiating() -> Iterator[None]:
-    transforming.differentiating = True
-    try:
-        # Backward passes stay on this thread, where the call's generator and modes are.
-        with _checkpoint_hook, torch.autograd.set_multithreading_enabled(False):
-            yield
-    finally:
+class NoReentrantCheckpoint:
+    """Refuses what `torch.autograd.grad` cannot differentiate. `torch.func` does so by itself."""
+
+    def __enter__(self) -> None:
+        _checkpoint_hook.__enter__()
+        transforming.differentiating = True
+
+    def __exit__(self, *_: object) -> None:
         transforming.differentiating = False
+        _checkpoint_hook.__exit__()
+
+
+class BackwardOnThisThread:
+    """Keeps backward passes where the call's generator and modes are."""
+
+    def __enter__(self) -> None:
+        self._threaded = _internals.backward_is_threaded()
+        _internals.thread_backward(False)
+
+    def __exit__(self, *_: object) -> None:
+        _internals.thread_backward(self._threaded)

@@ -108,7 +108,7 @@ def _with_real_tensors(
             tensors = _user_code.requiring_grad(tensors)
         versions = [_internals.version(tensor) for tensor in tensors]
         try:
-            with _random.watch(device, seeded=True) as draws, _modes.uncompiled():
+            with _random.Draws(device, seeded=True) as draws, _modes.Uncompiled():
                 draws.seed([])
                 findings = _observe(caller, options, tensors, device, habits)
             break
@@ -132,7 +132,7 @@ def _with_real_tensors(
 def _with_fake_tensors(
     caller: Caller, options: Options, values: list[torch.Tensor], device: torch.device
 ) -> Findings:
-    with _random.watch(device, seeded=True) as draws, _modes.uncompiled():
+    with _random.Draws(device, seeded=True) as draws, _modes.Uncompiled():
         draws.seed([])
         return _observe(caller, options, _internals.as_fakes(values), device, Habits())
 

@@ -1,6 +1,7 @@
 """A program is a flat function of tensors. Its derivatives and batched forms are programs too."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -64,6 +65,7 @@ class Plan:
 
     learning: bool = True
     route: Route | None = None
+    chosen_for: tuple[bool, str] | None = None  # The habits that limited the choice of route.
     why_loop: str = ""
     copied: dict[int, str] = dataclasses.field(default_factory=dict)  # Operand -> reason.
 
@@ -86,7 +88,7 @@ class Program:
     def function(self) -> "Function":
         raise NotImplementedError
 
-    @property
+    @functools.cached_property
     def differentiates(self) -> bool:
         return self.passes > 0 or self.records
 
@@ -101,7 +103,7 @@ class Program:
         """Whether tracing showed that they do."""
         return self.may_draw and bool(self.function.habits.draws)
 
-    @property
+    @functools.cached_property
     def higher_order(self) -> bool:
         return self.passes + self.records > 1
 
@@ -142,7 +144,7 @@ class Derived(Program):
         self.passes, self.records = inner.passes, inner.records
         self.shared = inner.shared
 
-    @property
+    @functools.cached_property
     def function(self) -> "Function":
         return self.inner.function
 

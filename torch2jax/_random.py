@@ -1,9 +1,7 @@
 """Random draws: noticing them, and taking them from a JAX key."""
 
-import contextlib
 import hashlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,20 +21,46 @@ UNDER_VMAP = "draws random numbers"
 
 
 class Draws:
-    """One attempt's use of torch's default generators.
+    """Follows this thread's use of torch's default generators, for one attempt.
 
     A CPU draw is intercepted, on this thread alone, and may be given a private generator. Fused
     CUDA operators take no generator, so there the device's own is seeded and put back.
     """
 
-    def __init__(self, device: torch.device, refusal: str | None) -> None:
-        self.refusal = refusal
-        self.private: torch.Generator | None = None
-        self._count = 0
+    private: torch.Generator | None = None
+    _cuda: torch.Generator | None = None
+    _count = 0
+
+    def __init__(self, device: torch.device, *, seeded: bool, refusal: str | None = None) -> None:
+        """With a `refusal`, a draw is an error with that message."""
+        self.refusal, self._seeded = refusal, seeded
         self._fresh: dict[int, bool] = {}
-        self._cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
-        self._cuda_state = self._cuda and self._cuda.get_state()
-        self._cuda_offset = self._cuda and self._cuda.get_offset()
+        if device.index is not None:  # Only a GPU has one, and asking for `type` is slow.
+            self._cuda = torch.cuda.default_generators[device.index]
+
+    def __enter__(self) -> "Draws":
+        self._intercepted = _kernels.on_this_thread()
+        if self._cuda:
+            if self._seeded:
+                _modes.PROCESS_LOCK.acquire()
+            self._cuda_state, self._cuda_offset = self._cuda.get_state(), self._cuda.get_offset()
+        if self._seeded:
+            _generator_hook.__enter__()
+        self._intercepted.__enter__()
+        _current.draws = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.draws = None
+        self._intercepted.__exit__(None, None, None)
+        if self._seeded:
+            _generator_hook.__exit__()
+        if self._cuda:
+            try:
+                self._give_back(self._cuda)
+            finally:
+                if self._seeded:
+                    _modes.PROCESS_LOCK.release()
 
     @property
     def happened(self) -> bool:
@@ -55,13 +79,12 @@ class Draws:
 
     def resume(self, snapshot: Any) -> None:
         """Go on from where a forward ended, however often and late its backward runs."""
-        if snapshot:
-            self.private = torch.Generator("cpu")
-            self.private.set_state(snapshot[0])
-            if self._cuda:
-                self._count += self.happened
-                self._cuda.set_state(snapshot[1])
-                self._cuda_offset = self._cuda.get_offset()
+        self.private = torch.Generator("cpu")
+        self.private.set_state(snapshot[0])
+        if self._cuda:
+            self._count += self.happened
+            self._cuda.set_state(snapshot[1])
+            self._cuda_offset = self._cuda.get_offset()
 
     def generator_for(self, given: torch.Generator | None) -> torch.Generator | None:
         if given is not None and self._was_seeded_in_call(given):
@@ -84,12 +107,12 @@ class Draws:
             self._fresh[identity] = torch.equal(fresh.get_state(), generator.get_state())
         return self._fresh[identity]
 
-    def finish(self, seeded: bool) -> None:
-        refused = self._cuda and self.refusal and self._cuda.get_offset() != self._cuda_offset
+    def _give_back(self, cuda: torch.Generator) -> None:
+        refused = self.refusal and cuda.get_offset() != self._cuda_offset
         self._count += self.happened
-        if self._cuda and (seeded or refused):
-            self._cuda.set_state(self._cuda_state)  # type: ignore[arg-type]
-            self._cuda_offset = self._cuda.get_offset()
+        if self._seeded or refused:
+            cuda.set_state(self._cuda_state)
+            self._cuda_offset = cuda.get_offset()
         if refused:
             raise BridgeError(self.refusal)
 
@@ -120,20 +143,3 @@ _generator_hook = _internals.default_generator_hook(_ThreadsGenerator)
 _kernels = _internals.DrawKernels(
     lambda given: _current.draws.generator_for(given) if _current.draws else given
 )
-
-
-@contextlib.contextmanager
-def watch(device: torch.device, *, seeded: bool, refusal: str | None = None) -> Iterator[Draws]:
-    """Follow this thread's draws. With a `refusal`, a draw is an error with that message."""
-    with contextlib.ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(_modes.PROCESS_LOCK if seeded else contextlib.nullcontext())
-        if seeded:
-            stack.enter_context(_generator_hook)
-        stack.enter_context(_kernels.on_this_thread())
-        _current.draws = draws = Draws(device, refusal)
-        try:
-            yield draws
-        finally:
-            _current.draws = None
-            draws.finish(seeded)

@@ -10,6 +10,7 @@ import functools
 import operator
 import types
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -117,6 +118,26 @@ def _is_unique(value: Any) -> bool:
     return False
 
 
+class _Snapshot:
+    """What some containers hold. Most calls change none, and looking is cheaper than restoring."""
+
+    def __init__(self, tables: list[Any]) -> None:
+        self._tables, self._copies = tables, [copy.copy(table) for table in tables]
+        self._sizes = list(map(len, tables))
+        self._contents = [table for table in tables if table]
+        self._contents += [table.values() for table in self._contents if isinstance(table, dict)]
+        self._items = list(chain.from_iterable(self._contents))
+
+    def restore(self) -> None:
+        same_sizes = list(map(len, self._tables)) == self._sizes
+        if same_sizes and all(map(operator.is_, chain.from_iterable(self._contents), self._items)):
+            return
+        for table, pristine in zip(self._tables, self._copies, strict=True):
+            if table or pristine:  # Most are a module's empty tables of hooks.
+                table.clear()
+                (table.update if isinstance(table, dict | set) else table.extend)(pristine)
+
+
 class Replica:
     def __init__(self, template: torch.nn.Module, names: Sequence[Sequence[str]]) -> None:
         self.module = duplicate(template, share_all_tensors=True)
@@ -128,7 +149,7 @@ class Replica:
         for value in _reachable(self.module):
             if type(value) in _RESTORED and id(value) not in shared:
                 tables.append(value)
-        self._pristine = [(table, copy.copy(table)) for table in tables]
+        self._snapshot = _Snapshot(tables)
         self._placeholders = self.tensors()
         # Modules also keep weights in plain containers: `torch.nn.LSTM` does.
         registered = {id(table) for slots in self._slots for table, _ in slots}
@@ -140,10 +161,13 @@ class Replica:
             if id(value) not in registered and _substituted(value, marked) is not value
         ]
 
-    def load(self, tensors: Tensors) -> None:
+    def _fill(self, tensors: Tensors) -> None:
         for slots, tensor in zip(self._slots, tensors, strict=True):
             for table, key in slots:
                 table[key] = tensor
+
+    def load(self, tensors: Tensors) -> None:
+        self._fill(tensors)
         if self._aliases:
             by_id = dict(zip(map(id, self._placeholders), tensors, strict=True))
             for attributes, name, value in self._aliases:
@@ -154,12 +178,10 @@ class Replica:
 
     def reset(self) -> None:
         """Forget the call's tensors, and any cache that it made from them."""
-        for table, pristine in self._pristine:
-            if not (table or pristine):  # Most are a module's empty tables of hooks.
-                continue
-            table.clear()
-            (table.update if isinstance(table, dict | set) else table.extend)(pristine)
-        self.load(self._placeholders)
+        self._fill(self._placeholders)
+        for attributes, name, value in self._aliases:
+            attributes[name] = value
+        self._snapshot.restore()
 
 
 class _Loan:

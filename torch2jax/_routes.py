@@ -7,13 +7,14 @@ import weakref
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torch2jax import _batching, _errors, _internals, _modes, _norms, _random, _tape
-from torch2jax._errors import BridgeError, FallbackWarning
+from torch2jax import _errors, _modes, _tape, _writing
+from torch2jax._conditions import Conditions
+from torch2jax._errors import FallbackWarning
 from torch2jax._graph import WouldLoseTerms
 from torch2jax._ownership import Loan
 from torch2jax._program import Attempt, Program, Route, Run, Tensors
+from torch2jax._user_code import Habits
 
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -40,6 +41,29 @@ def _routes(program: Program) -> list[Route]:
     return routes[routes.index(program.plan.route) :] if program.plan.route in routes else routes
 
 
+def _adapt_to(error: Exception, habits: Habits) -> bool:
+    """Change how the function is called, if that would avoid this error."""
+    # Autograd stops a write to an input before it happens.
+    wrote = "in-place" in str(error) and "leaf" in str(error) and not habits.isolate
+    habits.isolate |= wrote
+    cudnn = "cudnn_rnn" in str(error).lower().replace(" ", "_") and not habits.avoid_cudnn
+    habits.avoid_cudnn |= cudnn
+    return wrote or cudnn
+
+
+def may_recover(program: Program, attempt: Attempt, error: Exception) -> bool:
+    """Act on an error of the program's usual route, and say whether `Execution` could succeed."""
+    if isinstance(error, torch.OutOfMemoryError):
+        _tape.shrink(attempt.device, 0)
+        return True
+    return (
+        _adapt_to(error, program.function.habits)
+        or attempt.used_tape
+        or _modes.transforming.met_compiled
+        or len(_routes(program)) > 1
+    )
+
+
 def _keep_pages(result_bytes: int) -> None:
     """Spare each call the page faults of its results.
 
@@ -63,7 +87,7 @@ class Execution:
     ) -> None:
         self.program, self.inputs, self.shared, self.outputs = program, inputs, shared, outputs
         self.device, self.ordinal = device, ordinal
-        self.rows = _batching.row_counts(program, [*inputs, *outputs])
+        self.rows = _writing.row_counts(program, [*inputs, *outputs])
         self.chunk_size = program.function.options.chunk_size or max(self.rows, default=1)
         # A graph for every chunk would take the memory that chunks are there to save.
         self.taping = (
@@ -80,8 +104,10 @@ class Execution:
         if self.program.plan.learning and self.device.type == "cpu":
             _keep_pages(sum(output.nbytes for output in self.outputs))
         failures: dict[Route, str] = {}
+        plan, habits = self.program.plan, self.program.function.habits
+        route = plan.route if plan.chosen_for == (habits.compiled, habits.why_autograd) else None
         while True:
-            route, *plainer = (route for route in _routes(self.program) if route not in failures)
+            route = route or self._untried(failures)[0]
             try:
                 self._attempt(route)
                 break
@@ -93,77 +119,44 @@ class Execution:
                 _tape.shrink(self.device, 0)
                 self.taping = False
             except Exception as error:
-                if not plainer:
-                    raise
                 failures[route] = (
                     "" if isinstance(error, WouldLoseTerms) else _errors.summary(error)
                 )
+                if not self._untried(failures):
+                    raise
                 traceback.clear_frames(error.__traceback__)
-        self._remember(route, failures)
+            route = None
+        if route is not plan.route:
+            self._remember(route, failures)
+
+    def _untried(self, failures: dict[Route, str]) -> list[Route]:
+        return [route for route in _routes(self.program) if route not in failures]
 
     def _attempt(self, route: Route) -> None:
         program, habits = self.program, self.program.function.habits
         attempt = Attempt(self.device, self.ordinal, program.plan.learning, self.taping)
         loan = Loan(program, self.inputs, self.shared, self.taping)
-        _modes.transforming.met_compiled = False
+        conditions = Conditions(program, route, self.device)
         try:
-            with contextlib.ExitStack() as stack:
-                draws = self._enter_modes(stack, route)
+            with conditions:
                 run = Run(attempt, route, self.rows)
-                _batching.write_in_chunks(program, run, loan.tensors, self.outputs, self.chunk_size)
+                _writing.write_in_chunks(program, run, loan.tensors, self.outputs, self.chunk_size)
         except Exception as error:
-            # Autograd stops a write to an input before it happens.
-            wrote = "in-place" in str(error) and "leaf" in str(error) and not habits.isolate
-            habits.isolate |= wrote
-            cudnn = "cudnn_rnn" in str(error).lower().replace(" ", "_") and not habits.avoid_cudnn
-            habits.avoid_cudnn |= cudnn
-            if self._learnt_something(loan) or wrote or cudnn or attempt.used_tape:
+            adapted = _adapt_to(error, habits)
+            if self._learnt_something(loan) or adapted or attempt.used_tape:
                 raise _TryAgain from None
             raise
         if self._learnt_something(loan):
             raise _TryAgain
-        if draws and habits.compiled and program.higher_order and draws.happened:
-            raise BridgeError(
-                "draws random numbers in code made by torch.compile. Forward mode and higher "
-                "derivatives run that code eagerly, with other draws: wrap it uncompiled."
-            )
-        loan.note_kept()
+        if attempt.learning:
+            loan.note_kept()
+        conditions.check_draws()
 
     def _learnt_something(self, loan: Loan) -> bool:
         habits = self.program.function.habits
         newly_compiled = _modes.transforming.met_compiled and not habits.compiled
         habits.compiled |= newly_compiled
         return loan.check_writes() or newly_compiled
-
-    def _enter_modes(self, stack: contextlib.ExitStack, route: Route) -> _random.Draws | None:
-        program, function = self.program, self.program.function
-        if program is function and not function.seeded:
-            return None
-        refusal = _random.SHARED if program.shared else None
-        if program.differentiates:
-            stack.enter_context(_modes.differentiating())
-            refusal = None if function.seeded else _random.DIFFERENTIATED
-        uses_func = program.differentiates and not route.autograd
-        if uses_func or route.loops < len(program.rows) or program.higher_order:
-            stack.enter_context(_modes.uncompiled())
-        if program.rows:  # Nobody who calls `jax.jacrev` can act on that warning.
-            _internals.warn_of_slow_vmap(False)
-            stack.callback(_internals.warn_of_slow_vmap, True)
-        # Only the math kernel has a second derivative, but on CUDA it draws other dropout masks.
-        same_draws = (
-            self.device.type == "cpu" or not function.seeded or function.habits.draws is False
-        )
-        if program.higher_order and same_draws:
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if program.higher_order or (
-            program.differentiates and program.rows and function.habits.takes_gradients
-        ):
-            stack.enter_context(_norms.elementary())
-        if function.habits.avoid_cudnn and same_draws:
-            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
-        watch = _random.watch(self.device, seeded=function.seeded, refusal=refusal)
-        return stack.enter_context(watch)
 
     def _remember(self, route: Route, failures: dict[Route, str]) -> None:
         plan, function = self.program.plan, self.program.function
@@ -177,6 +170,7 @@ class Execution:
                 (why for tried, why in failures.items() if why and not tried.loops), ""
             )
         plan.route, plan.learning = route, False
+        plan.chosen_for = (function.habits.compiled, function.habits.why_autograd)
 
 
 def _warn_once(source: Any, name: str, reason: str) -> None:

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
-from torch2jax import _cuda, _errors, _modes, _native, _shutdown
+from torch2jax import _cuda, _errors, _internals, _modes, _native, _shutdown
 from torch2jax._errors import BridgeError
 from torch2jax._fingerprint import fingerprint
 from torch2jax._ownership import Lease, Loan
 from torch2jax._program import Derived, Program, Tensors
+from torch2jax._reruns import rerun_for
 from torch2jax._routes import Execution
 from torch2jax._user_code import Function
 
@@ -49,6 +50,7 @@ class Runner:
             function.seeded or function.options.autocast or function.habits.needs_grad_inputs
         )
         self.shortcut = _shortcut(function, self._lock) if is_plain else None
+        self.rerun = None if is_plain else rerun_for(program, self._lock, many_devices)
         self.id = _register(self, _identity(program))
 
     def __call__(self) -> None:
@@ -163,7 +165,13 @@ def _register(runner: Runner, identity: str) -> int:
     return number
 
 
-_native.initialize(torch.Tensor, _modes.NATIVE_HOOKS, _runners, _shutdown.interrupt_is_fatal)
+_native.initialize(
+    torch.Tensor,
+    _internals.TORCH_LIBRARY,
+    _modes.NATIVE_HOOKS,
+    _runners,
+    _shutdown.interrupt_is_fatal,
+)
 atexit.register(_shutdown.drain)
 jax.ffi.register_ffi_target(TARGET, _native.cpu_handler, platform="cpu")
 jax.ffi.register_ffi_target(TARGET, _native.cuda_handler, platform="CUDA")

@@ -125,8 +125,8 @@ def blank_token(run: Run) -> torch.Tensor:
 def _token(serial: int, run: Run) -> torch.Tensor:
     """(serial, row) for each row, so that rows which JAX has reordered or resharded miss."""
     shape = run.vmapped + run.rows
-    if not shape and run.attempt.device.type == "cpu":  # On a GPU this copy would block the host.
-        return torch.tensor([serial, 0], dtype=torch.int32, device="cpu")
+    if not shape:
+        return torch.full((2,), serial, dtype=torch.int32, device=run.attempt.device)
     rows = torch.arange(math.prod(shape), dtype=torch.int32, device=run.attempt.device)
     return torch.stack([torch.full_like(rows, serial), rows], -1).view(*shape, 2)
 

@@ -1,0 +1,70 @@
+"""A short way to run a settled program on the CPU: on copies, which need no guard."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch2jax import _internals, _modes, _routes, _tape, _writing
+from torch2jax._conditions import Conditions
+from torch2jax._derivatives import Pullback
+from torch2jax._program import Attempt, Program, Run, Spec, Tensors
+
+_CPU = torch.device("cpu")
+# Copying this much takes about as long as guarding it would.
+_COPY_BYTES = 2**20
+# A taped run copies anyway. Beyond this size, what the long way leaves uncopied matters more.
+_TAPED_BYTES = 16 * 2**20
+
+
+class Rerun(NamedTuple):
+    """How the handler itself makes such a call. It reads these by position."""
+
+    # Takes the device's ordinal and the copies. Returning None asks for the long way.
+    call: Callable[..., Tensors | None]
+    first: int  # The first operand that it needs.
+    write: Callable[..., None]  # For a result that the handler could not copy as it was.
+    enter_lock: Callable[[], Any]
+    exit_lock: Callable[..., Any]
+
+
+def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
+    rows, chunk_size = program.rows, program.function.options.chunk_size
+    if rows and (many_devices or 0 in rows or max(rows) > (chunk_size or math.inf)):
+        return None
+    nbytes = _nbytes(program.inputs)
+    body: Callable[[Run, Tensors], Tensors | None]
+    if isinstance(program, Pullback) and nbytes > _COPY_BYTES:
+        body, first = program.from_tape, len(program.inner.inputs)
+    else:
+        body, first = program, 0
+    if _nbytes(program.inputs[first:]) > (_TAPED_BYTES if program.records else _COPY_BYTES):
+        return None
+    plan, habits = program.plan, program.function.habits
+    rereads = program is not program.function
+
+    def call(ordinal: int, *tensors: torch.Tensor) -> Tensors | None:
+        route = plan.route
+        if route is None or plan.chosen_for != (habits.compiled, habits.why_autograd):
+            return None
+        attempt = Attempt(_CPU, ordinal, False, program.records and nbytes < _tape.limit(_CPU))
+        conditions = Conditions(program, route, _CPU, not first)
+        try:
+            with conditions:
+                results = body(Run(attempt, route, rows), tensors)
+        except Exception as error:
+            if _routes.may_recover(program, attempt, error):
+                return None
+            raise
+        wrote = rereads and any(map(_internals.version, tensors))
+        if wrote or (_modes.transforming.met_compiled and not habits.compiled):
+            return None
+        conditions.check_draws()
+        return results
+
+    return Rerun(call, first, _writing.write, lock.__enter__, lock.__exit__)
+
+
+def _nbytes(specs: Sequence[Spec]) -> int:
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
