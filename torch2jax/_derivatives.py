@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from torch2jax import _audit, _internals, _tape
-from torch2jax._graph import Graph, gradients
-from torch2jax._program import Derived, Indices, Program, Run, Spec, Tensors, pick, replaced
-
-# Takes the linear operands, and whether the graph will be needed again.
-LinearMap = Callable[[Run, Tensors, bool], Tensors]
+from torch2jax import _internals, _tape
+from torch2jax._graph import Graph, LinearMap
+from torch2jax._hessians import Product, Pushes
+from torch2jax._program import Derived, Indices, Program, Run, Spec, Tensors, pick
 
 
 def _token_spec(program: Program) -> Spec:
@@ -19,6 +17,10 @@ def _token_spec(program: Program) -> Spec:
 
 def _renamed(specs: list[Spec], role: str) -> tuple[Spec, ...]:
     return tuple(spec._replace(name=f"the {role} of {spec.name}") for spec in specs)
+
+
+def _split(tensors: Tensors, token: int) -> tuple[Tensors, torch.Tensor, Tensors]:
+    return tensors[:token], tensors[token], tensors[token + 1 :]
 
 
 class Taped(Derived):
@@ -34,10 +36,18 @@ class Taped(Derived):
         self.records = True
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
-        if run.held is not None or not self.shelf.has_room(run):
+        taping = run.held is None and run.attempt.taping
+        if not (taping and self.shelf.has_room(run.attempt.device)):
             return [*self.inner(run, tensors), _tape.blank_token(run)]
+        if run.vmapped or not isinstance(self.inner, Taped):
+            graph = Graph(run, self.inner, tensors, self.wrt)
+            return [*graph.outputs, self.shelf.put(run, graph, tensors)]
+        # A Hessian product may follow. `Pushes` can extend only a graph of autograd's, and finds it
+        # by the inner token, which would be blank. Negated, this one misses on the inner shelf.
+        run = run._replace(route=run.route._replace(autograd=True))
         graph = Graph(run, self.inner, tensors, self.wrt)
-        return [*graph.outputs, self.shelf.put(run, graph, tensors)]
+        token = self.shelf.put(run, graph, tensors)
+        return [*graph.outputs[:-1], -token, token]
 
     def untaped(self) -> Program:
         return self.inner
@@ -121,64 +131,58 @@ class Pullback(Linear):
     def transposed(self, results: Indices) -> Program:
         return self.inner.derive(Pushforward, tuple(pick(self.wrt, results)), self.of)
 
-    def hessian_product(
-        self, run: Run, tensors: Tensors, wrt: Indices, of: Indices
-    ) -> LinearMap | None:
-        """This program's pushforward, in two backward passes instead of three.
-
-        With torch's own formulas a pullback is a true gradient, so its Jacobian is symmetric.
-        A custom backward need not be one: then this gives None.
-        """
-        habits = self.function.habits
-        moved = tuple(index for index in wrt if index < self._token)
-        moved_outputs = tuple(self.of[index - self._token - 1] for index in wrt[len(moved) :])
-        wanted = tuple(pick(self.wrt, of))
-        both = tuple(sorted({*moved, *wanted}))
-        cotangents = tensors[self._token + 1 :]
-
-        def value_and_gradient(run: Run, primals: Tensors) -> Tensors:
-            outputs = self.inner(run, primals)
-            nodes = _audit.nodes(outputs, pick(primals, both))
-            habits.custom_backward |= any(map(_internals.is_custom_node, nodes))
-            if habits.custom_backward:
-                return []
-            slopes = gradients(pick(outputs, self.of), pick(primals, moved), cotangents, True, True)
-            return [*slopes, *pick(outputs, moved_outputs)]
-
-        if not moved or habits.custom_backward or habits.isolate:
-            return None
-        graph = Graph(run, value_and_gradient, tensors[: self._token], both)
-        if habits.custom_backward:
-            return None
-
-        def apply(run: Run, tangents: Tensors, keep: bool) -> Tensors:
-            results = graph.pull(run, tuple(range(len(wrt))), tangents, keep)
-            return pick(replaced(tensors, both, results), wanted)
-
-        return apply
-
 
 class Pushforward(Linear):
     """From the inputs' tangents to the outputs'. As the pullback's transpose, it agrees with it."""
 
     label = "jvp"
 
+    def __init__(self, inner: Program, wrt: Indices, of: Indices) -> None:
+        super().__init__(inner, wrt, of)
+        self._product = self._pushes = None
+        if isinstance(inner, Taped):
+            self._pushes = inner.inner.derive(Pushes, inner.wrt, wrt)
+        elif isinstance(inner, Pullback):
+            token = len(inner.inner.inputs)
+            moved = tuple(index for index in wrt if index < token)
+            moved_outputs = tuple(inner.of[index - token - 1] for index in wrt[len(moved) :])
+            wanted = tuple(pick(inner.wrt, of))
+            self._product = Product(inner.inner, inner.of, moved, moved_outputs, wanted)
+            self._pushes = inner.inner.derive(Pushes, inner.wrt, moved)
+
     def _specs(self, wrt: list[Spec], of: list[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
         self.passes += 2
         return _renamed(wrt, "tangent"), _renamed(of, "tangent")
 
-    def _at(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
-        inner = self.inner
-        if isinstance(inner, Pullback) and (
-            product := inner.hessian_product(run, primals, self.wrt, self.of)
-        ):
-            return product
+    def __call__(self, run: Run, tensors: Tensors) -> Tensors:
+        if self._pushes is None or run.held is not None or run.vmapped:
+            return super().__call__(run, tensors)
+        operands, token, tangents = _split(tensors, self._token)
+        taped, results = self._take(run, token), None
+        if self._product:
+            primals, token, cotangents = _split(operands, len(self._product.forward.inputs))
+            results = self._pushes.product(
+                run, self._product, -token, primals, cotangents, tangents
+            )
+        elif taped:
+            results = self._pushes.push(run, taped, token, self.of, tangents)
+        return results or self._at(run, operands, taped)(run, tangents, False)
+
+    def _take(self, run: Run, token: torch.Tensor) -> Graph | None:
+        taped = super()._take(run, token)
         # Compiled code and fused layers record graphs that are good for one pass only.
         if taped and (
             self.function.habits.compiled or any(map(_internals.is_fused_layer, taped.nodes))
         ):
-            taped = None
-        return (taped or Graph(run, inner, primals, self.wrt)).pushforward(run, self.of)
+            return None
+        return taped
+
+    def _at(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
+        if self._product:
+            inner_primals, _, cotangents = _split(primals, len(self._product.forward.inputs))
+            if product := self._product.by_two_backwards(run, inner_primals, cotangents):
+                return product
+        return (taped or Graph(run, self.inner, primals, self.wrt)).pushforward(run, self.of)
 
     def transposed(self, results: Indices) -> Program:
         return self.inner.derive(Pullback, self.wrt, tuple(pick(self.of, results)))

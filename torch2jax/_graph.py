@@ -1,15 +1,18 @@
 """A recorded forward pass, and pulling cotangents or pushing tangents through it."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torch2jax import _audit, _internals, _random
+from torch2jax import _audit, _internals, _nodes, _random
 from torch2jax._program import Indices, Run, Tensors, pick, replaced
 
 Forward = Callable[[Run, Tensors], Tensors]
+# Takes the linear operands, and whether the graph will be needed again.
+LinearMap = Callable[[Run, Tensors, bool], Tensors]
 
 
 class WouldLoseTerms(Exception):
@@ -59,6 +62,14 @@ class Graph:
     def custom_nodes(self) -> list[Any]:
         return list(filter(_internals.is_custom_node, self.nodes))
 
+    def extended(self, roots: Tensors, first_node: int) -> "Graph":
+        """This graph with other roots, which autograd has computed from it since `first_node`."""
+        graph = copy.copy(self)
+        vars(graph).pop("nodes", None)
+        graph.roots = graph.outputs = list(roots)
+        graph.node_count += _internals.next_node_number() - first_node
+        return graph
+
     def pull(self, run: Run, outputs: Indices, cotangents: Tensors, keep: bool) -> Tensors:
         """The cotangents of the leaves. Without `keep`, this frees the graph."""
         enclosed, roots = run.held is not None, pick(self.roots, outputs)
@@ -71,16 +82,19 @@ class Graph:
         with _audit.differentiable_backwards(self.custom_nodes):
             return gradients(roots, self.leaves, cotangents, keep, enclosed)
 
-    def pushforward(self, run: Run, outputs: Indices) -> Callable[[Run, Tensors, bool], Tensors]:
+    def pushforward(self, run: Run, outputs: Indices) -> LinearMap:
         """The map from the leaves' tangents to the outputs': the transpose of `pull`."""
-        # `pull` is linear, so any cotangents do, but zeros would hide a part that leaves autograd.
-        point = [torch.full_like(y, 2.0**-4) for y in pick(self.outputs, outputs)]
-        backward = Graph(
-            run._replace(route=run.route._replace(autograd=self.autograd)),
-            lambda inside, given: self.pull(inside, outputs, [c.clone() for c in given], True),
-            point,
-            tuple(range(len(point))),
-        )
+        # `pull` is linear, so any cotangents do.
+        point = [torch.full_like(y, _nodes.ARBITRARY) for y in pick(self.outputs, outputs)]
+        # Only its graph is used, except by the audits.
+        audited = run.attempt.learning or self.custom_nodes
+        with _nodes.without_products(() if audited else self.nodes):
+            backward = Graph(
+                run._replace(route=run.route._replace(autograd=self.autograd)),
+                lambda inside, given: self.pull(inside, outputs, [c.clone() for c in given], True),
+                point,
+                tuple(range(len(point))),
+            )
         # Hooks leave no node to audit, so the first run checks the whole pass.
         if run.attempt.learning and _audit.loses_a_part(backward.roots, backward.leaves):
             raise _audit.not_differentiable("a hook or a backward in it")

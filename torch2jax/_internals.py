@@ -17,6 +17,7 @@ import torch.utils.checkpoint
 from jax._src import config, core, dispatch, effects, source_info_util
 from jax._src.interpreters import partial_eval as pe
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 TORCH_LIBRARY = _C.__file__
@@ -89,6 +90,20 @@ script_is_optimized = _C._get_graph_executor_optimize
 optimize_script = _C._set_graph_executor_optimize
 backward_is_threaded = _C._is_multithreading_enabled
 thread_backward = _C._set_multithreading_enabled
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that hooks switch on and off. It leaves torch's process-wide flags alone."""
+
+    def push(self, *_: object) -> None:
+        _C._push_on_torch_dispatch_stack(self)
+
+    def pop(self, *_: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operator would import the compiler.
 
 
 class QuietVmap:
@@ -193,6 +208,10 @@ _saved_names: dict[type, list[str]] = {}
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def cotangent_shape(node: Any) -> Sequence[int]:
+    return node._input_metadata[0].shape
 
 
 def is_custom_node(node: Any) -> bool:

@@ -131,6 +131,10 @@ def _token(serial: int, run: Run) -> torch.Tensor:
     return torch.stack([torch.full_like(rows, serial), rows], -1).view(*shape, 2)
 
 
+def _serial_of(token: torch.Tensor) -> int:
+    return int(token.flatten()[0]) if token.dim() > 1 else token.tolist()[0]
+
+
 class Shelf:
     """The graphs of one program, recorded with respect to one set of its operands."""
 
@@ -146,23 +150,26 @@ class Shelf:
         self._last_size = 0
         self._uses = 0
 
-    def has_room(self, run: Run) -> bool:
+    def has_room(self, device: torch.device) -> bool:
         self._uses += 1
         if self._uses % _REMEASURE_EVERY == 0:  # Sizes can depend on values.
             self._sizes.clear()
             self._last_size = 0
-        return run.attempt.taping and self._last_size <= limit(run.attempt.device)
+        return self._last_size <= limit(device)
 
-    def put(self, run: Run, graph: Graph, inputs: Tensors) -> torch.Tensor:
-        """File a graph and return its token."""
+    def put(
+        self, run: Run, graph: Graph, inputs: Tensors, like: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """File a graph and return its token: a new one, or the one that another shelf gave out."""
         nbytes = self._sizes.get(graph.node_count)
         if nbytes is None:
             nbytes = _audit.bytes_held(graph.nodes, [*inputs, *graph.roots]) + 8192
             self._sizes[graph.node_count] = nbytes
         self._last_size = nbytes
         device, contents = run.attempt.device, self._contents
+        given = None if like is None else _serial_of(like)
         with _lock:
-            self._serial = serial = self._serial % _SERIALS + 1
+            self._serial = serial = given or self._serial % _SERIALS + 1
             if nbytes <= limit(device):
                 contents.add(serial, _Entry(graph, nbytes, device, _circumstances(run)))
             while len(contents.entries) > self._depth and contents.nbytes > UNCLAIMED_BYTES:
@@ -178,7 +185,7 @@ class Shelf:
             return None
         with _internals.outside_transforms():
             token = _internals.unwrap(token)
-            serial = int(token.flatten()[0]) if token.dim() > 1 else token.tolist()[0]
+            serial = _serial_of(token)
             in_order = token.dim() == 1 or torch.equal(token, _token(serial, run))
         with _lock:
             entry = self._contents.entries.get(serial)
