@@ -148,13 +148,26 @@ ffi::Error Failure(std::string_view name, const std::string& problem) {
   return ffi::Error::Internal(std::string(name) + ": " + problem);
 }
 
+py::object FindRunner(uint64_t id) {
+  // A loop asks for the same one again and again.
+  static uint64_t last_id;
+  static PyObject* last = nullptr;
+  if (last && id == last_id) {
+    if (py::object runner = Invoke(last); !runner.is_none()) return runner;
+  }
+  PyObject* reference = PyDict_GetItem(python->runners.ptr(), py::int_(id).ptr());
+  if (reference == nullptr) return py::none();
+  last_id = id;
+  Py_XSETREF(last, Py_NewRef(reference));
+  return Invoke(last);
+}
+
 ffi::Error CallPython(const Call& call, uint64_t id, std::string_view name) {
   if (Interrupts::Hit(call.run, [] { return python->interrupt_is_fatal().cast<bool>(); })) {
     Interrupts::RaiseOnReturn();
     return Failure(name, "KeyboardInterrupt");
   }
-  PyObject* reference = PyDict_GetItem(python->runners.ptr(), py::int_(id).ptr());
-  const py::object runner = reference ? Invoke(reference) : py::none();
+  const py::object runner = FindRunner(id);
   if (runner.is_none()) {
     return Failure(name,
                    "this executable calls a torch function that is unknown in this process. Torch "
@@ -191,9 +204,7 @@ ffi::Error Handle(const Call& call, uint64_t id, std::string_view name, bool may
   const Admission admission;
   if (!admission.granted) return Failure(name, "not run, because Python is exiting");
   if (!may_move) return EnterPython(call, id, name);
-  ffi::Error error;
-  worker->Run(id, [&] { error = EnterPython(call, id, name); });
-  return error;
+  return worker->Run(id, [&] { return EnterPython(call, id, name); });
 }
 
 ffi::Error OnCpu(int32_t ordinal, ffi::RunId run, ffi::RemainingArgs args, ffi::RemainingRets rets,

@@ -52,8 +52,7 @@ class Modes {
     const py::object previous = Invoke(swap_jax_flag_, inside_call_);
     const auto leave = [&] {
       Invoke(swap_jax_flag_, previous);
-      PyObject* const no_error[] = {Py_None, Py_None, Py_None};
-      Checked(PyObject_Vectorcall(exit_lock.ptr(), no_error, 3, nullptr));
+      Invoke(exit_lock);
       if (!SwitchesAreNeutral()) Invoke(reset_);
     };
     try {

@@ -25,7 +25,7 @@ class Worker {
 
   // Runs `call` of the program `id` on this thread or on the worker, and waits for it.
   template <typename Call>
-  void Run(uint64_t id, const Call& call) {
+  auto Run(uint64_t id, const Call& call) {
     // Programs may share a slot: a wrong guess costs only time.
     std::atomic<uint8_t>& untimed = untimed_calls_[id % untimed_calls_.size()];
     if (const uint8_t left = untimed.load(std::memory_order_relaxed)) {
@@ -37,8 +37,10 @@ class Worker {
     const bool from_xla = OnXlaThread();
     if (!from_xla && CoarseSeconds() > follow_until_) return Timed(untimed, call);
     ReleaseOwnTeam();
-    HandOver([&] { Timed(untimed, call); });
+    decltype(call()) result;
+    HandOver([&] { result = Timed(untimed, call); });
     if (from_xla) follow_until_ = CoarseSeconds() + kFollowSeconds;
+    return result;
   }
 
  private:
@@ -51,10 +53,11 @@ class Worker {
   static constexpr double kFollowSeconds = 2;
 
   template <typename Call>
-  static void Timed(std::atomic<uint8_t>& untimed, const Call& call) {
+  static auto Timed(std::atomic<uint8_t>& untimed, const Call& call) {
     const auto start = Clock::now();
-    call();
+    auto result = call();
     untimed = Clock::now() - start < kLongCall ? kTimeShortCallsEvery : 0;
+    return result;
   }
 
   void ReleaseOwnTeam() const {

@@ -60,9 +60,14 @@ class Batched(Derived):
         # `torch.vmap` cannot give each row the draw that a call of its own would get.
         draws = _random.current()
         refusal, draws.refusal = draws.refusal, draws.refusal or _random.UNDER_VMAP
+
+        def on_row(*row: torch.Tensor) -> Tensors:
+            return [*body(inside, replaced(tensors, self.mapped, row))]
+
         try:
-            batched = torch.vmap(lambda *row: [*body(inside, replaced(tensors, self.mapped, row))])
-            return batched(*columns)
+            if run.attempt.learning:  # It also loads the batching rules that are written in Python.
+                return torch.vmap(on_row)(*columns)
+            return _internals.map_like_vmap(on_row, size, columns)
         finally:
             draws.refusal = refusal
 

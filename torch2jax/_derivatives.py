@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from torch2jax import _internals, _tape
+from torch2jax._custody import Trust
 from torch2jax._graph import Graph, LinearMap
 from torch2jax._hessians import Product, Pushes
 from torch2jax._program import Derived, Indices, Program, Run, Spec, Tensors, pick
@@ -34,6 +35,8 @@ class Taped(Derived):
         self.shelf = inner.derive(_tape.Shelf, wrt)
         self.outputs = (*inner.outputs, _token_spec(inner))
         self.records = True
+        if not self.higher_order and _internals.CAN_MOVE_STORAGE:
+            self.trust = Trust()
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
         taping = run.held is None and run.attempt.taping

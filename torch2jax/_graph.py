@@ -75,6 +75,9 @@ class Graph:
         enclosed, roots = run.held is not None, pick(self.roots, outputs)
         if self._generators:
             _random.current().resume(self._generators)
+        if run.attempt.destinations and not enclosed and not self.custom_nodes:
+            with run.attempt.destinations.during(self.nodes):
+                return gradients(roots, self.leaves, cotangents, keep, enclosed)
         if not (enclosed and self.custom_nodes):
             return gradients(roots, self.leaves, cotangents, keep, enclosed)
         if not self.autograd:

@@ -95,10 +95,10 @@ thread_backward = _C._set_multithreading_enabled
 class DispatchMode(TorchDispatchMode):
     """A mode that hooks switch on and off. It leaves torch's process-wide flags alone."""
 
-    def push(self, *_: object) -> None:
+    def switch_on(self, *_: object) -> None:
         _C._push_on_torch_dispatch_stack(self)
 
-    def pop(self, *_: object) -> None:
+    def switch_off(self, *_: object) -> None:
         _C._pop_torch_dispatch_stack(None)
 
     @classmethod
@@ -140,6 +140,8 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 # torch: tensors and storages
 
+CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor under all of `torch.func`'s wrappers, with vmap's axes in place."""
@@ -155,6 +157,19 @@ def carries_grad(tensor: torch.Tensor) -> bool:
 
 def is_batched(tensor: torch.Tensor) -> bool:
     return unwrap(tensor).dim() != tensor.dim()
+
+
+def map_like_vmap(
+    function: Callable[..., Sequence[Any]], size: int, columns: Sequence[Any]
+) -> list[Any]:
+    """`torch.vmap(function)(*columns)` on flat tensors, without its costly pytrees."""
+    functorch = _C._functorch
+    level = functorch._vmap_increment_nesting(size, "error")
+    try:
+        results = function(*[functorch._add_batch_dim(column, 0, level) for column in columns])
+        return [functorch._remove_batch_dim(result, level, size, 0) for result in results]
+    finally:
+        functorch._vmap_decrement_nesting()
 
 
 def as_rows(tensor: torch.Tensor, levels: int) -> torch.Tensor:
@@ -181,10 +196,9 @@ def surviving_storage(watched: StorageWeakRef) -> torch.UntypedStorage | None:
 
 def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
     """Re-point a storage, and so all of its tensors, at a copy, if this torch can."""
-    if not hasattr(storage, "_swap_data_ptr_"):
-        return False
-    storage._swap_data_ptr_(storage.clone())
-    return True
+    if CAN_MOVE_STORAGE:
+        storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
+    return CAN_MOVE_STORAGE
 
 
 def module_tables(module: torch.nn.Module) -> tuple[Any, Any]:

@@ -1,8 +1,10 @@
 """The one state in which torch code runs, whichever thread makes the call."""
 
 import contextlib
+import functools
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +23,12 @@ def lock_for(option: Any) -> contextlib.AbstractContextManager[Any]:
     if isinstance(option, bool):
         return PROCESS_LOCK if option else contextlib.nullcontext()
     return option
+
+
+def lock_methods(lock: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """How the handler takes a lock and gives it back."""
+    leave = functools.partial(lock.__exit__, None, None, None)
+    return lock.__enter__, lock.release if lock is PROCESS_LOCK else leave
 
 
 def inside_call() -> bool:

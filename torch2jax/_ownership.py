@@ -1,11 +1,13 @@
 """Guards XLA's memory: torch ignores read-only flags, and may keep what it is lent."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from typing import Any
 
 import torch
 
 from torch2jax import _internals
+from torch2jax._custody import Custody
 from torch2jax._errors import BridgeError
 from torch2jax._program import Program, Tensors
 
@@ -30,14 +32,22 @@ def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
 class Loan:
     """The operands of one attempt, with copies in place of those that are not safe to share."""
 
-    def __init__(self, program: Program, inputs: Tensors, shared: list[int], taping: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        inputs: Tensors,
+        shared: list[int],
+        taping: bool,
+        borrowed: Container[int] = (),
+    ) -> None:
+        """A taped graph outlives the call, so it gets copies of all but the `borrowed`."""
         self._program, self._inputs, self._shared, self._taping = program, inputs, shared, taping
         plan = program.plan
         self._learning = plan.learning
         if plan.learning:
             self._copied: Iterable[int] = range(len(inputs))
         elif taping or program.function.options.copy_inputs:
-            self._copied = shared
+            self._copied = [index for index in shared if index not in borrowed]
         else:
             self._copied = [index for index in shared if index in plan.copied]
         self.tensors = list(inputs)
@@ -85,26 +95,49 @@ class Lease:
     """Makes sure that nothing points into XLA's buffers once the call that lent them ends."""
 
     def __init__(self, program: Program, inputs: list[torch.Tensor], shared: list[int]) -> None:
-        self._program, self._inputs = program, inputs
-        self._watched = [(index, _internals.watch_storage(inputs[index])) for index in shared]
+        self._program, self._lent = program, [inputs]
+        self._inputs = {index: _internals.watch_storage(inputs[index]) for index in shared}
+        self._outputs: dict[int, Any] = {}
+        self.claimed: list[Custody] = []
+
+    def add_outputs(self, outputs: list[torch.Tensor], lent: list[int]) -> None:
+        self._lent.append(outputs)
+        self._outputs = {index: _internals.watch_storage(outputs[index]) for index in lent}
+
+    def hand_over(self, custody: Custody) -> None:
+        for index in custody.borrowed:
+            del self._inputs[index]
 
     def end(self) -> None:
-        self._inputs.clear()
-        stranded = []
-        for index, watched in self._watched:
+        for tensors in self._lent:
+            tensors.clear()
+        for custody in self.claimed:
+            custody.close()
+        program, stranded = self._program, []
+        for index, watched in self._inputs.items():
             if not watched.expired():
-                self._program.plan.copied[index] = "the function keeps it"
-                storage = _internals.surviving_storage(watched)
-                if storage is not None and not _internals.move_to_own_memory(storage):
-                    _move_tensors(storage)
-                    del storage
-                    if not watched.expired():
-                        stranded.append(self._program.inputs[index].name)
+                program.plan.copied[index] = "the function keeps it"
+                if not _move(watched):
+                    stranded.append(program.inputs[index].name)
+        for watched in self._outputs.values():
+            if not watched.expired():  # A hook kept a gradient.
+                program.plan.guesses = {}
+                _move(watched)
         if stranded:
             raise BridgeError(
                 f"kept {', '.join(stranded)} after the call, in a way that this version of torch "
                 "cannot move out of JAX's memory. Do not read it; pass copy_inputs=True."
             )
+
+
+def _move(watched: Any) -> bool:
+    """Give a storage memory of its own, and say whether nothing is left on XLA's."""
+    storage = _internals.surviving_storage(watched)
+    if storage is None or _internals.move_to_own_memory(storage):
+        return True
+    _move_tensors(storage)
+    del storage
+    return watched.expired()
 
 
 def _move_tensors(storage: torch.UntypedStorage) -> None:

@@ -9,10 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 
 if TYPE_CHECKING:
+    from torch2jax._custody import Custody, Trust
+    from torch2jax._destinations import Destinations
     from torch2jax._user_code import Function
 
 Tensors = Sequence[torch.Tensor]
 Indices = tuple[int, ...]
+Places = dict[int, tuple[int, int]]  # Operand -> its address and bytes.
+Guesses = dict[
+    Any, tuple[int, tuple[int, ...]]
+]  # A backward's step -> the result it makes, a shape.
 T = TypeVar("T")
 
 
@@ -45,6 +51,10 @@ class Attempt:
     learning: bool = False  # The program's first run, which affords the costly checks.
     taping: bool = False
     used_tape: bool = False
+    weights: Places | None = None  # Those that are in XLA's memory.
+    custody: "Custody | None" = None  # For the graph that it files.
+    claimed: "list[Custody] | None" = None  # Of the graphs that it has asked the tape for.
+    destinations: "Destinations | None" = None
 
 
 class Run(NamedTuple):
@@ -68,6 +78,7 @@ class Plan:
     chosen_for: tuple[bool, str] | None = None  # The habits that limited the choice of route.
     why_loop: str = ""
     copied: dict[int, str] = dataclasses.field(default_factory=dict)  # Operand -> reason.
+    guesses: Guesses | None = None
 
 
 class Program:
@@ -79,6 +90,7 @@ class Program:
     linear: Indices = ()  # Operands in which it is linear.
     shared = False  # Whether one run stands for many, so that it must not draw.
     skipped = False  # Whether its results are zeros that need no call.
+    trust: "Trust | None" = None  # If its graph may borrow weights.
 
     def __init__(self) -> None:
         self.plan = Plan()

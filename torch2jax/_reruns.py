@@ -9,6 +9,7 @@ import torch
 from torch2jax import _internals, _modes, _routes, _tape, _writing
 from torch2jax._conditions import Conditions
 from torch2jax._derivatives import Pullback
+from torch2jax._destinations import large_results
 from torch2jax._program import Attempt, Program, Run, Spec, Tensors
 
 _CPU = torch.device("cpu")
@@ -26,7 +27,7 @@ class Rerun(NamedTuple):
     first: int  # The first operand that it needs.
     write: Callable[..., None]  # For a result that the handler could not copy as it was.
     enter_lock: Callable[[], Any]
-    exit_lock: Callable[..., Any]
+    exit_lock: Callable[[], Any]
 
 
 def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
@@ -34,12 +35,14 @@ def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
     if rows and (many_devices or 0 in rows or max(rows) > (chunk_size or math.inf)):
         return None
     nbytes = _nbytes(program.inputs)
+    if nbytes > _TAPED_BYTES or large_results(program):
+        return None
     body: Callable[[Run, Tensors], Tensors | None]
     if isinstance(program, Pullback) and nbytes > _COPY_BYTES:
         body, first = program.from_tape, len(program.inner.inputs)
     else:
         body, first = program, 0
-    if _nbytes(program.inputs[first:]) > (_TAPED_BYTES if program.records else _COPY_BYTES):
+    if not program.records and _nbytes(program.inputs[first:]) > _COPY_BYTES:
         return None
     plan, habits = program.plan, program.function.habits
     rereads = program is not program.function
@@ -63,7 +66,7 @@ def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
         conditions.check_draws()
         return results
 
-    return Rerun(call, first, _writing.write, lock.__enter__, lock.__exit__)
+    return Rerun(call, first, _writing.write, *_modes.lock_methods(lock))
 
 
 def _nbytes(specs: Sequence[Spec]) -> int:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from torch2jax import _errors, _modes, _tape, _writing
+from torch2jax import _custody, _errors, _modes, _tape, _writing
 from torch2jax._conditions import Conditions
+from torch2jax._destinations import Destinations, large_results
 from torch2jax._errors import FallbackWarning
 from torch2jax._graph import WouldLoseTerms
-from torch2jax._ownership import Loan
+from torch2jax._ownership import Lease, Loan
 from torch2jax._program import Attempt, Program, Route, Run, Tensors
 from torch2jax._user_code import Habits
 
@@ -81,20 +82,27 @@ class Execution:
         program: Program,
         inputs: Tensors,
         shared: list[int],
-        outputs: Tensors,
+        outputs: list[torch.Tensor],
         device: torch.device,
         ordinal: int,
+        lease: Lease,
     ) -> None:
         self.program, self.inputs, self.shared, self.outputs = program, inputs, shared, outputs
-        self.device, self.ordinal = device, ordinal
+        self.device, self.ordinal, self.lease = device, ordinal, lease
+        self.weights = _custody.places(inputs, [i for i in shared if i < program.function.weights])
         self.rows = _writing.row_counts(program, [*inputs, *outputs])
         self.chunk_size = program.function.options.chunk_size or max(self.rows, default=1)
+        whole = max(self.rows, default=0) <= self.chunk_size
         # A graph for every chunk would take the memory that chunks are there to save.
         self.taping = (
             program.records
-            and max(self.rows, default=0) <= self.chunk_size
+            and whole
             and sum(inputs[index].nbytes for index in shared) < _tape.limit(device)
         )
+        promising = whole and program.plan.guesses != {} and device.index is None
+        self.direct = large_results(program) if promising else []
+        if self.direct:
+            lease.add_outputs(outputs, self.direct)
 
     def run(self) -> None:
         if 0 in self.rows:
@@ -134,8 +142,7 @@ class Execution:
 
     def _attempt(self, route: Route) -> None:
         program, habits = self.program, self.program.function.habits
-        attempt = Attempt(self.device, self.ordinal, program.plan.learning, self.taping)
-        loan = Loan(program, self.inputs, self.shared, self.taping)
+        attempt, loan = self._prepare(route)
         conditions = Conditions(program, route, self.device)
         try:
             with conditions:
@@ -151,6 +158,26 @@ class Execution:
         if attempt.learning:
             loan.note_kept()
         conditions.check_draws()
+        if attempt.custody and attempt.custody.filed:
+            self.lease.hand_over(attempt.custody)
+        if attempt.destinations and program.plan.guesses is None:
+            program.plan.guesses = attempt.destinations.guesses()
+
+    def _prepare(self, route: Route) -> tuple[Attempt, Loan]:
+        program, plan, trust = self.program, self.program.plan, self.program.trust
+        attempt = Attempt(self.device, self.ordinal, plan.learning, self.taping)
+        attempt.weights, attempt.claimed = self.weights, self.lease.claimed
+        if self.direct:
+            attempt.destinations = Destinations(self.outputs, self.direct, plan.guesses)
+        # Only under `torch.func` does the version counter see a write through `.data`.
+        guarded = not (route.autograd or program.function.habits.isolate)
+        if not (trust and self.weights and self.taping and guarded):
+            return attempt, Loan(program, self.inputs, self.shared, self.taping)
+        borrowed = set() if plan.learning else trust.earned - trust.lost - set(plan.copied)
+        borrowed &= set(self.weights)
+        loan = Loan(program, self.inputs, self.shared, True, borrowed)
+        attempt.custody = _custody.Custody(trust, self.weights, loan.tensors, borrowed)
+        return attempt, loan
 
     def _learnt_something(self, loan: Loan) -> bool:
         habits = self.program.function.habits

@@ -17,7 +17,7 @@ from torch2jax import _cuda, _errors, _internals, _modes, _native, _shutdown
 from torch2jax._errors import BridgeError
 from torch2jax._fingerprint import fingerprint
 from torch2jax._ownership import Lease, Loan
-from torch2jax._program import Derived, Program, Tensors
+from torch2jax._program import Derived, Program
 from torch2jax._reruns import rerun_for
 from torch2jax._routes import Execution
 from torch2jax._user_code import Function
@@ -36,7 +36,7 @@ class Shortcut(NamedTuple):
     leaves: Callable[[Any], list[Any]]  # Takes what that returned.
     is_one_tensor: bool
     enter_lock: Callable[[], Any]
-    exit_lock: Callable[..., Any]
+    exit_lock: Callable[[], Any]
 
 
 class Runner:
@@ -64,7 +64,7 @@ class Runner:
         self,
         inputs: list[torch.Tensor],
         shared: list[int],
-        outputs: Tensors,
+        outputs: list[torch.Tensor],
         ordinal: int,
         stream: int | None,
     ) -> str | None:
@@ -76,10 +76,10 @@ class Runner:
         in_inference = torch.is_inference_mode_enabled()
         with ordering, self._lock, _modes.Neutral(device):
             if in_inference:  # The handler made these in the caller's mode, which marks them.
-                inputs[:], outputs = map(_ordinary, list(inputs)), [*map(_ordinary, outputs)]
+                inputs[:], outputs[:] = [*map(_ordinary, inputs)], [*map(_ordinary, outputs)]
             lease = Lease(self.program, inputs, shared)
             try:
-                Execution(self.program, inputs, shared, outputs, device, ordinal).run()
+                Execution(self.program, inputs, shared, outputs, device, ordinal, lease).run()
             except BaseException as error:
                 message = self._end(lease, error)
                 if isinstance(error, KeyboardInterrupt):
@@ -128,7 +128,7 @@ class Runner:
 
 
 def _shortcut(function: Function, lock: Any) -> Shortcut:
-    flat, lock_methods = function.flat, (lock.__enter__, lock.__exit__)
+    flat, lock_methods = function.flat, _modes.lock_methods(lock)
     if flat.positional and not function.widened:
         return Shortcut(flat.source, flat.leaves, flat.one_tensor, *lock_methods)
 

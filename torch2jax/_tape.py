@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from torch2jax import _audit, _internals
+from torch2jax._custody import Custody
 from torch2jax._graph import Graph
 from torch2jax._program import Indices, Program, Run, Tensors
 
@@ -31,6 +32,7 @@ class _Entry(NamedTuple):
     nbytes: int
     device: torch.device
     made_for: tuple[int, Indices, Indices]
+    custody: Custody | None
 
 
 class _Contents:
@@ -166,12 +168,14 @@ class Shelf:
             nbytes = _audit.bytes_held(graph.nodes, [*inputs, *graph.roots]) + 8192
             self._sizes[graph.node_count] = nbytes
         self._last_size = nbytes
-        device, contents = run.attempt.device, self._contents
+        device, custody, contents = run.attempt.device, run.attempt.custody, self._contents
         given = None if like is None else _serial_of(like)
         with _lock:
             self._serial = serial = given or self._serial % _SERIALS + 1
             if nbytes <= limit(device):
-                contents.add(serial, _Entry(graph, nbytes, device, _circumstances(run)))
+                contents.add(serial, _Entry(graph, nbytes, device, _circumstances(run), custody))
+                if custody:
+                    custody.filed = True
             while len(contents.entries) > self._depth and contents.nbytes > UNCLAIMED_BYTES:
                 contents.remove(next(iter(contents.entries)))
             shrink(device, limit(device))
@@ -195,6 +199,8 @@ class Shelf:
                     self._depth = max(self._depth, distance)
                 return None
             self._contents.remove(serial)
+        if entry.custody and not entry.custody.claim(run.attempt):
+            return None
         same_rows = token.shape[:-1] == run.vmapped + run.rows
         if not (in_order and same_rows and entry.made_for == _circumstances(run)):
             return None

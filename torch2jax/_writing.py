@@ -24,8 +24,10 @@ def write_in_chunks(
     """Run `program` on at most `limit` rows of each level at a time, and fill `outputs`."""
     level = next((level for level, size in enumerate(run.rows) if size > limit), None)
     if level is None:
-        for output, result in zip(outputs, program(run, inputs), strict=True):
-            write(output, result)
+        results, destinations = program(run, inputs), run.attempt.destinations
+        left = destinations.still_to_write(results) if destinations else dict(enumerate(results))
+        for index, result in left.items():
+            write(outputs[index], result)
         return
     sums = {i: out for i, out in enumerate(outputs) if level not in program.outputs[i].levels}
     totals: dict[int, torch.Tensor] = {}
