@@ -6,7 +6,6 @@ import os
 import pathlib
 import platform
 import re
-import warnings
 from collections.abc import Callable, Iterator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -41,7 +40,7 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
 
 
 def timed(name: str, make: Callable[[], Work], against: str, target: float, seconds: float) -> Row:
-    samples = measure(make(), seconds)
+    samples = measure(make, seconds)
     ways = [samples.pop(way) for way in list(samples) if way.split(",")[0] == TORCH]
     return Row(name, {**samples, TORCH: min(ways, key=min)}, against, target)
 
@@ -67,13 +66,12 @@ def peak_of_minilm() -> Row:
 
 
 def rows(pattern: str, quick: bool) -> Iterator[Row]:
-    jobs = {row[0]: partial(timed, *row, 1.0 if quick else 10.0) for row in TIMED}
+    jobs = {row[0]: partial(timed, *row, 1.0 if quick else 15.0) for row in TIMED}
     jobs["Start-up"] = partial(start_up, 2 if quick else 7)
     jobs |= {"Peak memory, 2 * x": peak_of_doubling, "Peak memory, MiniLM": peak_of_minilm}
     absent = False
     for name, job in jobs.items():
         if re.search(pattern, name) and not (absent and "MiniLM" in name):
-            torch.manual_seed(0)
             try:
                 yield job()
             except (ImportError, OSError) as error:  # An optional library or model is absent.
@@ -132,8 +130,6 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the rows' names")
     parser.add_argument("--chart", type=pathlib.Path, help="draw the ratios to this file")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", module="wrap_torch2jax|torch")
-    jax.config.update("jax_default_matmul_precision", "highest")
 
     print(
         f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {torch.get_num_threads()} torch "

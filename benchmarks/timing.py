@@ -1,9 +1,13 @@
 """Times contenders in turns, after checking that they agree."""
 
+import contextlib
 import dataclasses
+import multiprocessing
 import statistics
 import time
+import warnings
 from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -11,6 +15,10 @@ import numpy as np
 import torch
 
 OURS, PEER, CALLBACK, TORCH = "torch2jax", "wrap-torch2jax", "pure_callback", "torch"
+
+_SAMPLE_SECONDS = 0.01
+_TURN_SECONDS = 0.05
+_SPIN_SECONDS = 0.02  # OpenMP's threads keep a core busy for this long after their work.
 
 
 @dataclasses.dataclass
@@ -55,27 +63,61 @@ def _numbers(result: Any) -> np.ndarray:
     return np.concatenate([np.ravel(array) for array in arrays])
 
 
-def measure(work: Work, seconds: float) -> dict[str, list[float]]:
-    """Samples of the time of one call, from turns that last `seconds` in all."""
-    expected = _numbers(work.contenders[OURS]())
-    repeats = {}
-    for name, run in work.contenders.items():
-        error = np.linalg.norm(_numbers(run()) - expected) / np.linalg.norm(expected)
-        if not error < 1e-3:
-            raise AssertionError(f"{name} differs from {OURS} by {error:.1e}")
-        _finish(run())
-        start = time.perf_counter()
-        _finish(run())
-        repeats[name] = max(1, int(0.01 / (time.perf_counter() - start)))
+class _Contender:
+    """Lives in a process of its own."""
 
-    samples: dict[str, list[float]] = {name: [] for name in work.contenders}
-    deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline or len(samples[OURS]) < 5:
-        for name, run in work.contenders.items():
-            _finish(run())  # The last contender's threads and caches must not count against this.
+    @classmethod
+    def prepare(cls, make: Callable[[], Work], name: str) -> tuple[list[str], np.ndarray]:
+        """Returns the names of all contenders, and this one's result."""
+        warnings.filterwarnings("ignore", module="wrap_torch2jax|torch")
+        jax.config.update("jax_default_matmul_precision", "highest")
+        torch.manual_seed(0)
+        # Once a block this large was freed, glibc keeps its pages: nobody pays for faults by luck.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
+        work = make()
+        cls.run, cls.calls = work.contenders[name], work.calls
+        result = _numbers(cls.run())
+        cls.repeats = 1
+        cls.repeats = max(1, int(_SAMPLE_SECONDS / cls.calls / min(cls.take_turn())))
+        return list(work.contenders), result
+
+    @classmethod
+    def take_turn(cls) -> list[float]:
+        _finish(cls.run())  # The last contender's use of the caches must not count against this.
+        samples: list[float] = []
+        deadline = time.perf_counter() + _TURN_SECONDS
+        while not samples or time.perf_counter() < deadline:
             start = time.perf_counter()
-            for _ in range(repeats[name]):
-                result = run()
+            for _ in range(cls.repeats):
+                result = cls.run()
             _finish(result)
-            samples[name].append((time.perf_counter() - start) / repeats[name] / work.calls)
+            samples.append((time.perf_counter() - start) / cls.repeats / cls.calls)
+        time.sleep(_SPIN_SECONDS)
+        return samples
+
+
+def measure(make: Callable[[], Work], seconds: float) -> dict[str, list[float]]:
+    """Samples of the time of one call, from turns that last `seconds` in all.
+
+    In one process, the OpenMP threads that one contender leaves behind would slow the others.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start() -> Executor:
+            return stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+
+        processes = {OURS: start()}
+        names, expected = processes[OURS].submit(_Contender.prepare, make, OURS).result()
+        for name in filter(OURS.__ne__, names):
+            processes[name] = start()
+            _, result = processes[name].submit(_Contender.prepare, make, name).result()
+            error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
+            if not error < 1e-3:
+                raise AssertionError(f"{name} differs from {OURS} by {error:.1e}")
+
+        samples: dict[str, list[float]] = {name: [] for name in names}
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline or min(map(len, samples.values())) < 5:
+            for name, process in processes.items():
+                samples[name] += process.submit(_Contender.take_turn).result()
     return samples

@@ -36,29 +36,32 @@ struct Copy {
 
 class Copies {
  public:
-  // A small copy is made now, and a large one by `Finish`.
+  // A small copy is made now, and any other by `Finish`.
   void Add(Copy copy) {
-    if (copy.axes.empty() && copy.run < kParallelBytes) {
-      if (copy.run > 0) std::memcpy(copy.to, copy.from, copy.run);
-      return;
+    if (!copy.axes.empty() || copy.run >= kDeferredBytes) {
+      pending_bytes_ += copy.Bytes();
+      pending_.push_back(std::move(copy));
+    } else if (copy.run > 0) {
+      std::memcpy(copy.to, copy.from, copy.run);
     }
-    if (copy.Bytes() < kParallelBytes) return CopyShare(copy, 0, 1);
-    pending_.push_back(std::move(copy));
   }
 
-  // Needs the GIL, and lets go of it meanwhile.
-  void Finish(const OpenMp& openmp) {
-    if (pending_.empty()) return;
+  // Needs the GIL, and lets go of it for large copies.
+  void Finish(const OpenMp& openmp) const {
+    if (pending_bytes_ < kParallelBytes) {
+      for (const Copy& copy : pending_) CopyShare(copy, 0, 1);
+      return;
+    }
     const pybind11::gil_scoped_release unlocked;
     openmp.Parallel([this](size_t member, size_t members) {
       for (const Copy& copy : pending_) CopyShare(copy, member, members);
       FinishStreaming();
     });
-    pending_.clear();
   }
 
  private:
   static constexpr size_t kLine = 64;
+  static constexpr size_t kDeferredBytes = 16 * 1024;
   static constexpr size_t kParallelBytes = 512 * 1024;
   // A copy this large will not stay in the cache, so it need not first read what it overwrites.
   static constexpr size_t kStreamBytes = 8 * 1024 * 1024;
@@ -111,6 +114,7 @@ class Copies {
 #endif
 
   std::vector<Copy> pending_;
+  size_t pending_bytes_ = 0;
 };
 
 }  // namespace torch2jax
