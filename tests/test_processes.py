@@ -268,3 +268,30 @@ def test_tracing_on_the_pending_result_of_another_call_does_not_deadlock():
         ),
         timeout=90,
     )
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPU calls change threads")
+def test_long_calls_share_a_thread_and_the_callers_thread_count_survives():
+    run_script(
+        """
+        import threading, time
+        threads = []
+
+        def slow(x):
+            threads.append((threading.get_ident(), torch.get_num_threads()))
+            time.sleep(0.003)
+            return x.sin()
+
+        torch.set_num_threads(3)
+        f, x = torch2jax(slow), jnp.ones((600, 600))
+        # Parallel work between the calls makes XLA go on from one of its own threads.
+        step = jax.jit(lambda x: f(f(f(x) @ x) @ x))
+        step(x).block_until_ready()
+        threads.clear()
+        for _ in range(20):
+            step(x).block_until_ready()
+        others = {thread for thread, _ in threads} - {threading.get_ident()}
+        assert len(others) <= 1, others
+        assert {count for _, count in threads} == {3} == {torch.get_num_threads()}
+        """
+    )
