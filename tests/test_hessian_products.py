@@ -95,8 +95,8 @@ def test_a_graph_for_other_tangents_is_not_used():
         return lambda leaf: w if leaf.dtype == w.dtype else jnp.zeros(leaf.shape, jax.float0)
 
     f, x, v, w = torch2jax(torch.sin), normal(0, 4), normal(1, 4), normal(2, 4)
-    for _ in range(3):
-        assert_close(split(f, x, v, w), -jnp.sin(x) * w * x, 1e-9)
+    for pushed in (w, w, v):
+        assert_close(split(f, x, pushed, w), -jnp.sin(x) * w * x, 1e-9)
 
 
 @pytest.mark.parametrize(
