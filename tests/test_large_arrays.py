@@ -160,7 +160,7 @@ def test_a_training_step_does_not_copy_large_weights(jit):
 
 def test_a_backward_whose_weights_have_moved_is_right():
     loss = wide()
-    train(loss)
+    train(loss, jit=lambda f: f)
     weight = weights(7)
     pull = jax.tree.map(jnp.copy, jax.vjp(loss, weight)[1])
     jax.block_until_ready(pull)
