@@ -208,8 +208,8 @@ ffi::Error Handle(const Call& call, uint64_t id, std::string_view name, bool may
 }
 
 ffi::Error OnCpu(int32_t ordinal, ffi::RunId run, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                 uint64_t id, std::string_view name, bool serial) {
-  return Handle({{kDLCPU, 0}, ordinal, nullptr, run.run_id, args, rets}, id, name, serial);
+                 uint64_t id, std::string_view name, bool may_move) {
+  return Handle({{kDLCPU, 0}, ordinal, nullptr, run.run_id, args, rets}, id, name, may_move);
 }
 
 ffi::Error OnCuda(void* stream, int32_t ordinal, ffi::RunId run, ffi::RemainingArgs args,
@@ -226,7 +226,7 @@ auto WithOperands(Binding&& binding) {
       .RemainingRets()
       .template Attr<uint64_t>("id")
       .template Attr<std::string_view>("name")
-      .template Attr<bool>("serial");
+      .template Attr<bool>("may_move");
 }
 
 // Neither has the command-buffer trait: a replayed graph would skip Python.
@@ -241,9 +241,10 @@ PYBIND11_MODULE(_native, module) {
   module.attr("COPY_LIMIT") = kCopyLimit;
   module.attr("cpu_handler") = py::capsule(reinterpret_cast<void*>(kCpu));
   module.attr("cuda_handler") = py::capsule(reinterpret_cast<void*>(kCuda));
-  module.def("initialize", [](py::handle tensor, const std::string& library, py::handle modes,
-                              py::dict runners, py::object interrupt_is_fatal) {
-    python = new Python{Exchange(tensor), OpenMp(library), Modes(modes), runners, interrupt_is_fatal};
+  module.def("initialize", [](py::handle tensor, py::handle is_zero_tensor, const std::string& library,
+                              py::handle modes, py::dict runners, py::object interrupt_is_fatal) {
+    python = new Python{Exchange(tensor, is_zero_tensor), OpenMp(library), Modes(modes), runners,
+                        interrupt_is_fatal};
     worker = new Worker(python->openmp);
   });
   module.def("copy", [](py::handle output, py::handle result) {

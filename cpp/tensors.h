@@ -45,9 +45,10 @@ inline DLDataType ToDLPack(ffi::DataType type) {
 
 class Exchange {
  public:
-  explicit Exchange(py::handle tensor_type)
+  Exchange(py::handle tensor_type, py::handle is_zero_tensor)
       : tensor_type_(reinterpret_cast<PyTypeObject*>(tensor_type.inc_ref().ptr())),
-        is_neg_(py::object(tensor_type.attr("is_neg")).release()) {
+        is_neg_(py::object(tensor_type.attr("is_neg")).release()),
+        is_zero_(is_zero_tensor.inc_ref()) {
     const py::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
     api_ = static_cast<const DLPackExchangeAPI*>(
         PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -112,6 +113,14 @@ class Exchange {
  private:
   // Shorter runs are left to torch, which transposes in blocks.
   static constexpr size_t kLeastRun = 128;
+  static constexpr uintptr_t kLargestOffset = uintptr_t{1} << 44;
+
+  static bool Is(py::handle question, py::handle value) {
+    const auto answer =
+        py::reinterpret_steal<py::object>(PyObject_CallOneArg(question.ptr(), value.ptr()));
+    if (!answer) throw py::error_already_set();
+    return answer.ptr() != Py_False;
+  }
 
   static char* Start(const DLTensor& tensor) {
     return static_cast<char*>(tensor.data) + tensor.byte_offset;
@@ -149,16 +158,15 @@ class Exchange {
       step *= size;
     }
     if (!copy.axes.empty() && copy.run < kLeastRun) return false;
-    const auto negative =
-        py::reinterpret_steal<py::object>(PyObject_CallOneArg(is_neg_.ptr(), value.ptr()));
-    if (!negative) throw py::error_already_set();
-    if (negative.ptr() != Py_False) return false;
+    // A view of a tensor without memory has its offset for an address.
+    const bool may_lack_memory = reinterpret_cast<uintptr_t>(copy.from) < kLargestOffset;
+    if (Is(is_neg_, value) || (may_lack_memory && Is(is_zero_, value))) return false;
     copies.Add(std::move(copy));
     return true;
   }
 
   PyTypeObject* tensor_type_;
-  py::handle is_neg_;
+  py::handle is_neg_, is_zero_;
   const DLPackExchangeAPI* api_;
 };
 

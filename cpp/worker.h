@@ -4,6 +4,8 @@
 // are cores, they all sleep between operators instead of spinning, and each operator must wake them.
 #pragma once
 
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -27,36 +29,43 @@ class Worker {
   template <typename Call>
   auto Run(uint64_t id, const Call& call) {
     // Programs may share a slot: a wrong guess costs only time.
-    std::atomic<uint8_t>& untimed = untimed_calls_[id % untimed_calls_.size()];
-    if (const uint8_t left = untimed.load(std::memory_order_relaxed)) {
-      untimed.store(left - 1, std::memory_order_relaxed);
-      if (left > 1) return call();
-      return Timed(untimed, call);
+    Pace& pace = paces_[id % paces_.size()];
+    const uint8_t last = pace.load(std::memory_order_relaxed);
+    if (last > kShort) {
+      pace.store(last - 1, std::memory_order_relaxed);
+      return call();
     }
+    if (last == kShort) return Timed(pace, call);
     // Calls on the caller's own thread follow the others, so that they too share the one team.
+    // Only there does Ctrl-C interrupt a call, which matters more for one that may be very long.
     const bool from_xla = OnXlaThread();
-    if (!from_xla && CoarseSeconds() > follow_until_) return Timed(untimed, call);
+    const bool moves = from_xla || (last == kLong && CoarseSeconds() < follow_until_);
+    if (!moves || getpid() != process_) return Timed(pace, call);  // A fork has no worker.
     ReleaseOwnTeam();
     decltype(call()) result;
-    HandOver([&] { result = Timed(untimed, call); });
+    HandOver([&] { result = Timed(pace, call); });
     if (from_xla) follow_until_ = CoarseSeconds() + kFollowSeconds;
     return result;
   }
 
  private:
   using Clock = std::chrono::steady_clock;
+  // How long a program's last timed call took. Above `kShort`, it counts down to the next timing.
+  using Pace = std::atomic<uint8_t>;
+  enum : uint8_t { kUnknownOrVeryLong, kLong, kShort, kJustTimedShort = kShort + 32 };
   // Handing over takes two wake-ups, about a tenth of this.
   static constexpr auto kLongCall = std::chrono::milliseconds(1);
-  static constexpr uint8_t kTimeShortCallsEvery = 32;
+  static constexpr auto kVeryLongCall = std::chrono::seconds(1);
   // Starting a team takes about a hundredth of this.
   static constexpr std::chrono::duration<double> kTeamLife{0.1};
   static constexpr double kFollowSeconds = 2;
 
   template <typename Call>
-  static auto Timed(std::atomic<uint8_t>& untimed, const Call& call) {
+  static auto Timed(Pace& pace, const Call& call) {
     const auto start = Clock::now();
     auto result = call();
-    untimed = Clock::now() - start < kLongCall ? kTimeShortCallsEvery : 0;
+    const auto took = Clock::now() - start;
+    pace = took < kLongCall ? kJustTimedShort : took < kVeryLongCall ? kLong : kUnknownOrVeryLong;
     return result;
   }
 
@@ -102,8 +111,8 @@ class Worker {
   }
 
   const OpenMp& openmp_;
-  // For each program, how many calls are still taken to be short. At first none is.
-  std::array<std::atomic<uint8_t>, 4096> untimed_calls_{};
+  const pid_t process_ = getpid();
+  std::array<Pace, 4096> paces_{};
   std::atomic<double> follow_until_{0};
   std::mutex turn_, mutex_;
   std::condition_variable posted_, done_;

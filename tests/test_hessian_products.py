@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import Counted, assert_close, normal, tensor
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch_code import OldSine
 
 from torch2jax import set_tape_limit, torch2jax, wrap_module
@@ -133,3 +134,31 @@ def test_tangents_through_large_matrix_products(jit):
         for seed in range(3):
             args = [normal(seed + n, *batch, 200, 200) / 10 for n in (0, 10, 20, 30)]
             assert_close(step(*args), native(*args), 1e-9)
+
+
+def test_products_through_a_checkpoint_that_recomputes_large_matrix_products():
+    def block(tanh):
+        return lambda x: tanh(x @ x.T) @ tanh(x.T @ x)
+
+    f = torch2jax(
+        lambda x: checkpoint(block(torch.tanh), x, use_reentrant=False), use_torch_vjp=False
+    )
+    step = jax.jit(product(f))
+    for seed in range(3):
+        x, v = normal(seed, 200, 200) / 20, normal(seed + 9, 200, 200)
+        assert_close(step(x, v), product(block(jnp.tanh))(x, v), 1e-8)
+
+
+@pytest.mark.parametrize("size", [3, 2**20])
+def test_the_zero_curvature_of_an_l1_penalty(size):
+    """Torch gives it as a tensor without memory."""
+    grad = jax.grad(torch2jax(lambda xs: torch.cat(xs).abs().sum()))
+    xs = [normal(0, size), normal(1, size)]
+    for _ in range(3):
+        assert_close(jax.jvp(grad, (xs,), (xs,))[1], [jnp.zeros(size)] * 2)
+
+
+def test_a_reentrant_checkpoint_is_refused_under_a_nested_derivative():
+    f = torch2jax(lambda w: checkpoint(w.mul, torch.ones(3), use_reentrant=True).sum() + w.sum())
+    with pytest.raises(Exception, match="use_reentrant=False"):
+        jax.grad(lambda w: jax.vjp(f, w)[0])(jnp.ones(3)).block_until_ready()

@@ -190,3 +190,45 @@ def test_a_module_that_clamps_its_weights_never_gets_jaxs():
     weight = weights(9)
     assert_gradient(step(weight)[1], 5)
     assert (weight == 9).all()
+
+
+@pytest.mark.parametrize("part", [lambda weight: weight, lambda weight: weight.detach()[1:]])
+def test_a_weight_kept_by_a_forward_without_a_backward_stays_valid(part):
+    kept = []
+    loss = wide(lambda weight: kept.append(part(weight)) if weight[0, 0] == 7 else None)
+    train(loss, jit=lambda f: f)
+    weight = weights(7)
+    jax.vjp(loss, weight)[0].block_until_ready()
+    overwritten = jax.jit(lambda weight: -weight, donate_argnums=0)(weight).block_until_ready()
+    assert (kept[0] == 7).all() and (overwritten == -7).all()
+
+
+def test_a_hook_that_writes_to_a_weight_never_gets_jaxs():
+    def watch(weight):
+        if weight.requires_grad:
+            alias = weight.detach()
+            weight.register_hook(lambda _: (alias.zero_(), None)[1])
+
+    train(wide(watch), steps=4)
+
+
+@needs_new_torch
+def test_a_late_write_to_a_lent_weight_is_an_error():
+    step, _ = train(wide(lambda weight: weight.data.zero_() if weight[0, 0] > 5 else None))
+    with pytest.raises(Exception, match=r"wrote to params\['weight'\].*copy_inputs=True"):
+        jax.block_until_ready(step(weights(9)))
+
+
+@pytest.mark.parametrize("size", [3, 20_000, 1_000_000])
+def test_a_late_write_under_vmap_is_right_or_an_error(size):
+    late = []
+    f = jax.jit(jax.vmap(torch2jax(lambda x: (x.mul_(2) if late else x).sum())))
+    for _ in range(2):
+        assert_close(f(jnp.ones((2, size))), jnp.full(2, size))
+    late.append(True)
+    x = jnp.ones((2, size))
+    if size > 100_000 or jax.default_backend() != "cpu":
+        with pytest.raises(Exception, match="copy_inputs=True"):
+            f(x).block_until_ready()
+    else:
+        assert_close([f(x), x], [jnp.full(2, 2 * size), np.ones(x.shape)])

@@ -1,14 +1,20 @@
 """Lets a taped graph point at a module's weights in XLA's memory, instead of at copies.
 
 The backward has the same weights as operands. If they are where they were, the graph is valid; if
-not, the backward recomputes. Weights are lent only after a forward and a backward on copies have
-shown that they stay put, and that nothing but the graph holds them.
+not, the backward recomputes. A weight is lent only after a forward and a backward on a copy have
+shown that it keeps its address, that nothing writes to it, and that only the graph holds it.
 """
 
 import dataclasses
+import sys
+
+import torch
 
 from torch2jax import _internals
+from torch2jax._graph import Graph
 from torch2jax._program import Attempt, Places, Tensors
+
+Holders = tuple[int, ...]  # How many references a weight has at the end of a forward.
 
 
 def places(operands: Tensors, indices: list[int]) -> Places:
@@ -19,7 +25,7 @@ def places(operands: Tensors, indices: list[int]) -> Places:
 class Trust:
     """Which operands the graphs of one taped program may borrow."""
 
-    earned: set[int] = dataclasses.field(default_factory=set)
+    earned: dict[int, Holders] = dataclasses.field(default_factory=dict)
     lost: set[int] = dataclasses.field(default_factory=set)
 
 
@@ -28,9 +34,31 @@ class Custody:
 
     def __init__(self, trust: Trust, where: Places, given: Tensors, borrowed: set[int]) -> None:
         self._trust, self._where, self.borrowed = trust, where, borrowed
+        self._tensors: dict[int, list[torch.Tensor]] = {index: [given[index]] for index in where}
+        self._versions = {index: _internals.version(given[index]) for index in where}
         self._watched = {index: _internals.watch_storage(given[index]) for index in where}
+        self._holders: dict[int, Holders] = {}
         self._moved: set[int] = set()
         self.filed = False
+
+    def file(self, graph: Graph) -> None:
+        self.filed = True
+        for index, leaf in zip(graph.wrt, graph.leaves, strict=True):
+            if index in self._tensors:
+                self._tensors[index].append(leaf)
+        undecided = self._where.keys() - self._trust.earned.keys() - self._trust.lost
+        if undecided and graph.custom_nodes:  # A custom backward can write without a trace.
+            self._trust.lost |= undecided
+
+    def end_forward(self) -> None:
+        """Copy each weight that has more holders than usual, since the backward may never come."""
+        for index, tensors in self._tensors.items():
+            watched = self._watched[index]
+            holders = (_internals.storage_holders(watched), *map(sys.getrefcount, tensors))
+            self._holders[index] = holders
+            if index in self.borrowed and holders != self._trust.earned[index]:
+                _internals.move_to_own_memory(tensors[0].untyped_storage())
+                self.borrowed.remove(index)
 
     def claim(self, attempt: Attempt) -> bool:
         """Whether this attempt may use the graph."""
@@ -43,13 +71,20 @@ class Custody:
         self._trust.lost |= self._moved
         return self._moved.isdisjoint(self.borrowed)
 
-    def close(self) -> None:
-        """Once the graph is gone, and while the operands of the claiming call are still valid."""
+    def end_backward(self) -> list[int]:
+        """Call once the graph is gone. Returns the borrowed weights that the backward wrote to."""
+        written = {
+            index
+            for index, version in self._versions.items()
+            if _internals.version(self._tensors.pop(index)[0]) != version
+        }
+        self._trust.lost |= written
         for index, watched in self._watched.items():
             if watched.expired():
-                self._trust.earned.add(index)
+                self._trust.earned[index] = self._holders.get(index, ())
                 continue
             self._trust.lost.add(index)
             storage = _internals.surviving_storage(watched)
             if storage is not None and index in self.borrowed - self._moved:
                 _internals.move_to_own_memory(storage)
+        return sorted(written & self.borrowed)

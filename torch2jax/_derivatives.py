@@ -35,6 +35,7 @@ class Taped(Derived):
         self.shelf = inner.derive(_tape.Shelf, wrt)
         self.outputs = (*inner.outputs, _token_spec(inner))
         self.records = True
+        self.extensible = isinstance(inner, Taped)  # A Hessian product may follow.
         if not self.higher_order and _internals.CAN_MOVE_STORAGE:
             self.trust = Trust()
 
@@ -42,15 +43,11 @@ class Taped(Derived):
         taping = run.held is None and run.attempt.taping
         if not (taping and self.shelf.has_room(run.attempt.device)):
             return [*self.inner(run, tensors), _tape.blank_token(run)]
-        if run.vmapped or not isinstance(self.inner, Taped):
-            graph = Graph(run, self.inner, tensors, self.wrt)
-            return [*graph.outputs, self.shelf.put(run, graph, tensors)]
-        # A Hessian product may follow. `Pushes` can extend only a graph of autograd's, and finds it
-        # by the inner token, which would be blank. Negated, this one misses on the inner shelf.
-        run = run._replace(route=run.route._replace(autograd=True))
         graph = Graph(run, self.inner, tensors, self.wrt)
         token = self.shelf.put(run, graph, tensors)
-        return [*graph.outputs[:-1], -token, token]
+        if self.extensible and graph.autograd:  # `Pushes` goes by the inner token, which is blank.
+            return [*graph.outputs[:-1], _tape.mirrored(token), token]
+        return [*graph.outputs, token]
 
     def untaped(self) -> Program:
         return self.inner
@@ -163,9 +160,9 @@ class Pushforward(Linear):
         operands, token, tangents = _split(tensors, self._token)
         taped, results = self._take(run, token), None
         if self._product:
-            primals, token, cotangents = _split(operands, len(self._product.forward.inputs))
+            primals, inner_token, cotangents = _split(operands, len(self._product.forward.inputs))
             results = self._pushes.product(
-                run, self._product, -token, primals, cotangents, tangents
+                run, self._product, _tape.mirrored(inner_token), primals, cotangents, tangents
             )
         elif taped:
             results = self._pushes.push(run, taped, token, self.of, tangents)

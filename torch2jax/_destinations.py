@@ -30,8 +30,7 @@ def large_results(program: Program) -> list[int]:
     # An older torch could not move a result that a hook keeps out of XLA's memory.
     if not (program.passes and _internals.CAN_MOVE_STORAGE):
         return []
-    sizes = [math.prod(spec.shape) * spec.dtype.itemsize for spec in program.outputs]
-    return [index for index, size in enumerate(sizes) if size >= _LEAST_BYTES]
+    return [index for index, spec in enumerate(program.outputs) if spec.nbytes >= _LEAST_BYTES]
 
 
 class Destinations(_internals.DispatchMode):
@@ -52,7 +51,7 @@ class Destinations(_internals.DispatchMode):
         return _nodes.during(watched if len(watched) * _BYTES_PER_NODE <= gain else (), self)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _WITH_OUT or types or not all(map(_is_plain, args)):
+        if func not in _WITH_OUT or types or not all(map(_nodes.is_plain, args)):
             return func(*args, **(kwargs or {}))
         self._count += 1
         step = (self._count, func, *((tensor.shape, tensor.dtype) for tensor in args))
@@ -71,7 +70,7 @@ class Destinations(_internals.DispatchMode):
         buffers = {self._outputs[index].data_ptr() for index in self._used}
         left = {}
         for index, result in enumerate(results):
-            if not _is_plain(result):
+            if not _nodes.is_plain(result):
                 left[index] = result.clone() if buffers else result
             elif result.untyped_storage().data_ptr() not in buffers:
                 left[index] = result
@@ -92,12 +91,3 @@ class Destinations(_internals.DispatchMode):
     def guesses(self) -> Guesses:
         """What the attempt taught, once its results are dropped, less those that a hook kept."""
         return {step: place for step, place, watched in self._candidates if watched.expired()}
-
-
-def _is_plain(value: Any) -> bool:
-    return (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout == torch.strided
-        and _internals.unwrap(value) is value
-    )

@@ -26,11 +26,11 @@ class Graph:
     """
 
     def __init__(self, run: Run, forward: Forward, inputs: Tensors, wrt: Indices) -> None:
-        self.autograd = run.route.autograd
+        self.autograd, self.wrt = run.route.autograd, wrt
         if self.autograd and run.vmapped:  # Batched results would all seem not to require grad.
             raise WouldLoseTerms
         self.held: list[Any] = [] if run.held is None else run.held
-        inside = Run(*run[:-1], self.held)
+        inside = run._replace(held=self.held)
         first_node = _internals.next_node_number()
 
         def record(leaves: Tensors) -> Tensors:

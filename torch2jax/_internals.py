@@ -93,9 +93,9 @@ thread_backward = _C._set_multithreading_enabled
 
 
 class DispatchMode(TorchDispatchMode):
-    """A mode that hooks switch on and off. It leaves torch's process-wide flags alone."""
+    """A mode that a node's hooks switch on and off. It leaves torch's process-wide flags alone."""
 
-    def switch_on(self, *_: object) -> None:
+    def switch_on(self, cotangents: Sequence[Any]) -> None:
         _C._push_on_torch_dispatch_stack(self)
 
     def switch_off(self, *_: object) -> None:
@@ -141,6 +141,8 @@ def is_fake(tensor: torch.Tensor) -> bool:
 # torch: tensors and storages
 
 CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+# Such a tensor has no memory. The backward of `sgn` returns one.
+is_zero_tensor = _C.TensorBase._is_zerotensor
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
@@ -188,6 +190,10 @@ def is_parameter(tensor: torch.Tensor) -> bool:
 
 def watch_storage(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def storage_holders(watched: StorageWeakRef) -> int:
+    return _C._storage_Use_Count(watched.cdata)
 
 
 def surviving_storage(watched: StorageWeakRef) -> torch.UntypedStorage | None:
@@ -285,16 +291,29 @@ def record_like_vjp(
             autograd._saved_tensors_hooks_enable()
 
 
-def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
-    """What a node holds, read without the unpacking that would make a checkpoint recompute."""
+def _saved(node: Any) -> list[Any]:
     kind = type(node)
     if kind not in _saved_names:
         _saved_names[kind] = [name for name in dir(node) if name.startswith("_raw_saved_")]
-    held = list(getattr(node, "__dict__", {}).values())
+    found: list[Any] = []
     for name in _saved_names[kind]:
         with contextlib.suppress(RuntimeError):  # The function's own backward pass freed it.
             saved = getattr(node, name)
-            held += [item.data for item in (saved if isinstance(saved, tuple) else (saved,))]
+            found += saved if isinstance(saved, tuple) else (saved,)
+    return found
+
+
+def unpacks_by_hook(node: Any) -> bool:
+    """Whether running the node runs other code too, as a checkpoint's recomputation."""
+    return any(saved.unpack_hook is not None for saved in _saved(node))
+
+
+def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
+    """What a node holds, read without the unpacking that would make a checkpoint recompute."""
+    held = list(getattr(node, "__dict__", {}).values())
+    for saved in _saved(node):
+        with contextlib.suppress(RuntimeError):
+            held.append(saved.data)
     for item in held:
         for value in item if isinstance(item, list | tuple) else (item,):
             if isinstance(value, torch.Tensor):

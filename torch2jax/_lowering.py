@@ -33,7 +33,7 @@ def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
     _keep_alive(module, runner)
     attributes = {"id": np.uint64(runner.id), "name": program.function.name}
     # Calls that take turns anyway lose nothing by sharing a thread.
-    attributes["serial"] = np.bool_(program.function.options.lock is True)
+    attributes["may_move"] = np.bool_(program.function.options.lock is True)
     if can_split and (program.rows or program.may_draw):
 
         def call(results: Any, operands: Sequence[Any]) -> Sequence[Any]:

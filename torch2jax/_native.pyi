@@ -8,6 +8,7 @@ cuda_handler: Any
 
 def initialize(
     tensor: type,
+    is_zero_tensor: Callable[[Any], bool],
     library: str,
     modes: Any,
     runners: dict[int, Any],

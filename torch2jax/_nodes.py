@@ -1,6 +1,7 @@
 """Spares single nodes of a backward pass some work, through a dispatch mode that lasts for one."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,18 +22,40 @@ ARBITRARY = 2.0**-4
 def during(nodes: Sequence[Any], mode: _internals.DispatchMode) -> Iterator[None]:
     # If a node raises, autograd puts the thread's modes back by itself.
     with contextlib.ExitStack() as hooks:
-        for node in nodes:
+        for node in itertools.filterfalse(_internals.unpacks_by_hook, nodes):
             hooks.enter_context(node.register_prehook(mode.switch_on))
             hooks.enter_context(node.register_hook(mode.switch_off))
         yield
 
 
 class _SkippedProducts(_internals.DispatchMode):
+    """Only a product with the node's cotangent is sure to be one that the graph does not save."""
+
+    def switch_on(self, cotangents: Sequence[Any]) -> None:
+        self._cotangent = _memory(cotangents[0])
+        super().switch_on(cotangents)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _SKIPPED or types or any(x.layout != torch.strided for x in args):
+        memories = list(map(_memory, args)) if func in _SKIPPED else [None]
+        if None in memories or self._cotangent not in memories:
             return func(*args, **(kwargs or {}))
         left, right = args
         return left.new_full((*left.shape[:-1], right.shape[-1]), ARBITRARY)
+
+
+def _memory(value: Any) -> int | None:
+    tensor = None if value is None else _internals.unwrap(value)
+    return tensor.untyped_storage().data_ptr() if tensor is not None and is_plain(tensor) else None
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a dense tensor that has memory, and nothing wrapped round it."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and _internals.unwrap(value) is value
+        and not _internals.is_zero_tensor(value)
+    )
 
 
 def without_products(nodes: Sequence[Any]) -> contextlib.AbstractContextManager[None]:

@@ -29,6 +29,16 @@ def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(flat.shape, (1,)).view(kinds.get(flat.itemsize, torch.int64))
 
 
+class OperandChanged(BridgeError):
+    """No other route can be tried, since the operand's values are gone."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"wrote to {name}, which it had not done before. If that was shared, the JAX array has "
+            "changed. Pass copy_inputs=True, or clone it."
+        )
+
+
 class Loan:
     """The operands of one attempt, with copies in place of those that are not safe to share."""
 
@@ -73,10 +83,7 @@ class Loan:
         was_isolated, habits.isolate = habits.isolate, habits.isolate or spoilt
         for index in written:
             if index not in self._copied and (spoilt or index in self._shared):
-                raise BridgeError(
-                    f"wrote to {program.inputs[index].name}, which it had not done before. If that "
-                    "was shared, the JAX array has changed. Pass copy_inputs=True, or clone it."
-                )
+                raise OperandChanged(program.inputs[index].name)
         return spoilt and not was_isolated
 
     def note_kept(self) -> None:
@@ -98,6 +105,7 @@ class Lease:
         self._program, self._lent = program, [inputs]
         self._inputs = {index: _internals.watch_storage(inputs[index]) for index in shared}
         self._outputs: dict[int, Any] = {}
+        self._handed_over: Custody | None = None
         self.claimed: list[Custody] = []
 
     def add_outputs(self, outputs: list[torch.Tensor], lent: list[int]) -> None:
@@ -105,14 +113,16 @@ class Lease:
         self._outputs = {index: _internals.watch_storage(outputs[index]) for index in lent}
 
     def hand_over(self, custody: Custody) -> None:
+        self._handed_over = custody
         for index in custody.borrowed:
             del self._inputs[index]
 
     def end(self) -> None:
         for tensors in self._lent:
             tensors.clear()
-        for custody in self.claimed:
-            custody.close()
+        if self._handed_over:
+            self._handed_over.end_forward()
+        written = [index for custody in self.claimed for index in custody.end_backward()]
         program, stranded = self._program, []
         for index, watched in self._inputs.items():
             if not watched.expired():
@@ -123,6 +133,8 @@ class Lease:
             if not watched.expired():  # A hook kept a gradient.
                 program.plan.guesses = {}
                 _move(watched)
+        if written:
+            raise OperandChanged(program.inputs[written[0]].name)
         if stranded:
             raise BridgeError(
                 f"kept {', '.join(stranded)} after the call, in a way that this version of torch "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -16,9 +17,8 @@ if TYPE_CHECKING:
 Tensors = Sequence[torch.Tensor]
 Indices = tuple[int, ...]
 Places = dict[int, tuple[int, int]]  # Operand -> its address and bytes.
-Guesses = dict[
-    Any, tuple[int, tuple[int, ...]]
-]  # A backward's step -> the result it makes, a shape.
+# A step of a backward pass -> the result that it makes, and in what shape.
+Guesses = dict[Any, tuple[int, tuple[int, ...]]]
 T = TypeVar("T")
 
 
@@ -32,6 +32,10 @@ class Spec(NamedTuple):
     levels: Indices = ()
     differentiable: bool = False
     is_token: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Route(NamedTuple):
@@ -75,10 +79,10 @@ class Plan:
 
     learning: bool = True
     route: Route | None = None
-    chosen_for: tuple[bool, str] | None = None  # The habits that limited the choice of route.
+    chosen_for: tuple[bool, str] | None = None  # `Habits.route_limits` at that choice.
     why_loop: str = ""
     copied: dict[int, str] = dataclasses.field(default_factory=dict)  # Operand -> reason.
-    guesses: Guesses | None = None
+    guesses: Guesses | None = None  # None until a run has looked for some.
 
 
 class Program:
@@ -90,6 +94,9 @@ class Program:
     linear: Indices = ()  # Operands in which it is linear.
     shared = False  # Whether one run stands for many, so that it must not draw.
     skipped = False  # Whether its results are zeros that need no call.
+    extensible = (
+        False  # Whether a later call adds to its graph, which `torch.func` would not allow.
+    )
     trust: "Trust | None" = None  # If its graph may borrow weights.
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
 """A short way to run a settled program on the CPU: on copies, which need no guard."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch2jax import _internals, _modes, _routes, _tape, _writing
 from torch2jax._conditions import Conditions
 from torch2jax._derivatives import Pullback
 from torch2jax._destinations import large_results
-from torch2jax._program import Attempt, Program, Run, Spec, Tensors
+from torch2jax._program import Attempt, Program, Run, Tensors
 
 _CPU = torch.device("cpu")
 # Copying this much takes about as long as guarding it would.
@@ -34,7 +34,7 @@ def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
     rows, chunk_size = program.rows, program.function.options.chunk_size
     if rows and (many_devices or 0 in rows or max(rows) > (chunk_size or math.inf)):
         return None
-    nbytes = _nbytes(program.inputs)
+    nbytes = sum(spec.nbytes for spec in program.inputs)
     if nbytes > _TAPED_BYTES or large_results(program):
         return None
     body: Callable[[Run, Tensors], Tensors | None]
@@ -42,14 +42,19 @@ def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
         body, first = program.from_tape, len(program.inner.inputs)
     else:
         body, first = program, 0
-    if not program.records and _nbytes(program.inputs[first:]) > _COPY_BYTES:
+    if not program.records and sum(spec.nbytes for spec in program.inputs[first:]) > _COPY_BYTES:
         return None
     plan, habits = program.plan, program.function.habits
-    rereads = program is not program.function
+
+    def spoilt(copies: Tensors) -> bool:
+        """Rows and derivatives read an operand more than once, so it must not change."""
+        wrote = program is not program.function and any(map(_internals.version, copies))
+        habits.isolate |= wrote
+        return wrote
 
     def call(ordinal: int, *tensors: torch.Tensor) -> Tensors | None:
         route = plan.route
-        if route is None or plan.chosen_for != (habits.compiled, habits.why_autograd):
+        if route is None or plan.chosen_for != habits.route_limits:
             return None
         attempt = Attempt(_CPU, ordinal, False, program.records and nbytes < _tape.limit(_CPU))
         conditions = Conditions(program, route, _CPU, not first)
@@ -57,17 +62,12 @@ def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
             with conditions:
                 results = body(Run(attempt, route, rows), tensors)
         except Exception as error:
-            if _routes.may_recover(program, attempt, error):
+            if spoilt(tensors) or _routes.may_recover(program, attempt, error):
                 return None
             raise
-        wrote = rereads and any(map(_internals.version, tensors))
-        if wrote or (_modes.transforming.met_compiled and not habits.compiled):
+        if spoilt(tensors) or (_modes.transforming.met_compiled and not habits.compiled):
             return None
         conditions.check_draws()
         return results
 
     return Rerun(call, first, _writing.write, *_modes.lock_methods(lock))
-
-
-def _nbytes(specs: Sequence[Spec]) -> int:
-    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)

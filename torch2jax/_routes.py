@@ -13,7 +13,7 @@ from torch2jax._conditions import Conditions
 from torch2jax._destinations import Destinations, large_results
 from torch2jax._errors import FallbackWarning
 from torch2jax._graph import WouldLoseTerms
-from torch2jax._ownership import Lease, Loan
+from torch2jax._ownership import Lease, Loan, OperandChanged
 from torch2jax._program import Attempt, Program, Route, Run, Tensors
 from torch2jax._user_code import Habits
 
@@ -31,7 +31,7 @@ def _routes(program: Program) -> list[Route]:
     stay_compiled = habits.compiled and not program.higher_order
     if not program.differentiates:
         engines = [False]
-    elif stay_compiled or habits.why_autograd or not options.use_torch_vjp:
+    elif stay_compiled or habits.why_autograd or program.extensible or not options.use_torch_vjp:
         engines = [True]
     else:
         engines = [False, True]
@@ -99,7 +99,7 @@ class Execution:
             and whole
             and sum(inputs[index].nbytes for index in shared) < _tape.limit(device)
         )
-        promising = whole and program.plan.guesses != {} and device.index is None
+        promising = whole and program.plan.guesses != {} and device.type == "cpu"
         self.direct = large_results(program) if promising else []
         if self.direct:
             lease.add_outputs(outputs, self.direct)
@@ -113,7 +113,7 @@ class Execution:
             _keep_pages(sum(output.nbytes for output in self.outputs))
         failures: dict[Route, str] = {}
         plan, habits = self.program.plan, self.program.function.habits
-        route = plan.route if plan.chosen_for == (habits.compiled, habits.why_autograd) else None
+        route = plan.route if plan.chosen_for == habits.route_limits else None
         while True:
             route = route or self._untried(failures)[0]
             try:
@@ -121,6 +121,8 @@ class Execution:
                 break
             except _TryAgain:
                 failures.clear()
+            except OperandChanged:
+                raise
             except torch.OutOfMemoryError:
                 if not self.taping and not _tape.bytes_used(self.device):
                     raise
@@ -173,7 +175,7 @@ class Execution:
         guarded = not (route.autograd or program.function.habits.isolate)
         if not (trust and self.weights and self.taping and guarded):
             return attempt, Loan(program, self.inputs, self.shared, self.taping)
-        borrowed = set() if plan.learning else trust.earned - trust.lost - set(plan.copied)
+        borrowed = set() if plan.learning else set(trust.earned) - trust.lost - set(plan.copied)
         borrowed &= set(self.weights)
         loan = Loan(program, self.inputs, self.shared, True, borrowed)
         attempt.custody = _custody.Custody(trust, self.weights, loan.tensors, borrowed)
@@ -197,7 +199,7 @@ class Execution:
                 (why for tried, why in failures.items() if why and not tried.loops), ""
             )
         plan.route, plan.learning = route, False
-        plan.chosen_for = (function.habits.compiled, function.habits.why_autograd)
+        plan.chosen_for = function.habits.route_limits
 
 
 def _warn_once(source: Any, name: str, reason: str) -> None:

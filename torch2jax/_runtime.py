@@ -167,6 +167,7 @@ def _register(runner: Runner, identity: str) -> int:
 
 _native.initialize(
     torch.Tensor,
+    _internals.is_zero_tensor,
     _internals.TORCH_LIBRARY,
     _modes.NATIVE_HOOKS,
     _runners,

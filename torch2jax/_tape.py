@@ -124,6 +124,11 @@ def blank_token(run: Run) -> torch.Tensor:
     return torch.zeros((*run.rows, 2), dtype=torch.int32, device=run.attempt.device)
 
 
+def mirrored(token: torch.Tensor) -> torch.Tensor:
+    """A token that misses on every shelf until it is mirrored back."""
+    return -token
+
+
 def _token(serial: int, run: Run) -> torch.Tensor:
     """(serial, row) for each row, so that rows which JAX has reordered or resharded miss."""
     shape = run.vmapped + run.rows
@@ -175,7 +180,7 @@ class Shelf:
             if nbytes <= limit(device):
                 contents.add(serial, _Entry(graph, nbytes, device, _circumstances(run), custody))
                 if custody:
-                    custody.filed = True
+                    custody.file(graph)
             while len(contents.entries) > self._depth and contents.nbytes > UNCLAIMED_BYTES:
                 contents.remove(next(iter(contents.entries)))
             shrink(device, limit(device))

@@ -46,6 +46,11 @@ class Habits:
     isolate: bool = False  # Clone every input and cotangent before the user's code gets it.
     why_autograd: str = ""
 
+    @property
+    def route_limits(self) -> tuple[bool, str]:
+        """The habits that rule routes out."""
+        return self.compiled, self.why_autograd
+
 
 class Function(Program):
     def __init__(
