@@ -66,7 +66,9 @@ def peak_of_minilm() -> Row:
 
 
 def rows(pattern: str, quick: bool) -> Iterator[Row]:
-    jobs = {row[0]: partial(timed, *row, 1.0 if quick else 15.0) for row in TIMED}
+    # A least time needs a quiet moment, and a long step needs a longer one.
+    seconds = {name: 60.0 if "step" in name else 15.0 if goal else 5.0 for name, *_, goal in TIMED}
+    jobs = {row[0]: partial(timed, *row, 1.0 if quick else seconds[row[0]]) for row in TIMED}
     jobs["Start-up"] = partial(start_up, 2 if quick else 7)
     jobs |= {"Peak memory, 2 * x": peak_of_doubling, "Peak memory, MiniLM": peak_of_minilm}
     absent = False

@@ -4,12 +4,12 @@
 #include <dlpack.h>
 #include <pybind11/pybind11.h>
 
-#include <cstdlib>
-#include <cstring>
+#include <cstdint>
 #include <new>
 #include <stdexcept>
 #include <vector>
 
+#include "blocks.h"
 #include "copies.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -20,7 +20,6 @@ namespace py = pybind11;
 
 // Up to this size, copying a CPU input is cheaper than checking what torch did with it.
 constexpr size_t kCopyLimit = 64 * 1024;
-constexpr size_t kAlignment = 64;
 
 inline DLDataType ToDLPack(ffi::DataType type) {
   using T = ffi::DataType;
@@ -65,9 +64,8 @@ class Exchange {
     const size_t rank = dims.size();
     const size_t bytes = copy ? buffer.size_bytes() : 0;
     // One allocation holds the header, the shape, the strides and the copy.
-    const size_t header = sizeof(DLManagedTensorVersioned) + 2 * rank * sizeof(int64_t);
-    char* block = static_cast<char*>(std::malloc(header + (copy ? kAlignment + bytes : 0)));
-    if (block == nullptr) throw std::bad_alloc();
+    const size_t header = Aligned(sizeof(DLManagedTensorVersioned) + 2 * rank * sizeof(int64_t));
+    const auto [block, owner] = Blocks::Allocate(header + bytes);
 
     auto* managed = new (block) DLManagedTensorVersioned{};
     auto* shape = reinterpret_cast<int64_t*>(managed + 1);
@@ -81,12 +79,12 @@ class Exchange {
     void* data = buffer.untyped_data();
     if (copy) {
       char* start = block + header;
-      start += -reinterpret_cast<uintptr_t>(start) % kAlignment;
       copy->Add({start, static_cast<const char*>(data), bytes});
       data = start;
     }
     managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
-    managed->deleter = [](DLManagedTensorVersioned* self) { std::free(self); };
+    managed->manager_ctx = owner;
+    managed->deleter = [](DLManagedTensorVersioned* self) { Blocks::Free(self->manager_ctx); };
     managed->dl_tensor = {data, device, static_cast<int32_t>(rank), dtype, shape, strides, 0};
 
     void* tensor = nullptr;
