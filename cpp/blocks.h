@@ -1,5 +1,5 @@
-// Memory for the tensors that the handler makes. With many small ones, malloc would take a tenth
-// of a call's time, so they share chunks.
+// Memory for the tensors that the handler makes. With many small ones, malloc is a large part of a
+// call's time, so they share chunks.
 #pragma once
 
 #include <atomic>

@@ -11,6 +11,7 @@
 
 #include "blocks.h"
 #include "copies.h"
+#include "shortcut.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace torch2jax {
@@ -114,10 +115,7 @@ class Exchange {
   static constexpr uintptr_t kLargestOffset = uintptr_t{1} << 44;
 
   static bool Is(py::handle question, py::handle value) {
-    const auto answer =
-        py::reinterpret_steal<py::object>(PyObject_CallOneArg(question.ptr(), value.ptr()));
-    if (!answer) throw py::error_already_set();
-    return answer.ptr() != Py_False;
+    return Invoke(question, value).ptr() != Py_False;
   }
 
   static char* Start(const DLTensor& tensor) {

@@ -270,7 +270,7 @@ def test_tracing_on_the_pending_result_of_another_call_does_not_deadlock():
     )
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPU calls change threads")
+@on_cpu
 def test_long_calls_share_a_thread_and_the_callers_thread_count_survives():
     run_script(
         """

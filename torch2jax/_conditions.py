@@ -15,7 +15,7 @@ from torch2jax._program import Program, Route
 class Conditions:
     """Holds for one attempt.
 
-    Kernels leave the caches cold, and there `ExitStack` and generators cost a small step 4%.
+    Kernels leave the caches cold, and there `ExitStack` and generators are slow for a small step.
     """
 
     def __init__(

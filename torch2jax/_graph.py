@@ -1,5 +1,6 @@
 """A recorded forward pass, and pulling cotangents or pushing tangents through it."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -72,18 +73,18 @@ class Graph:
 
     def pull(self, run: Run, outputs: Indices, cotangents: Tensors, keep: bool) -> Tensors:
         """The cotangents of the leaves. Without `keep`, this frees the graph."""
-        enclosed, roots = run.held is not None, pick(self.roots, outputs)
+        enclosed = run.held is not None
+        hooks: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if enclosed and self.custom_nodes:
+            if not self.autograd:
+                raise WouldLoseTerms
+            hooks = _audit.differentiable_backwards(self.custom_nodes)
+        elif run.attempt.destinations and not enclosed and not self.custom_nodes:
+            hooks = run.attempt.destinations.during(self.nodes)
         if self._generators:
             _random.current().resume(self._generators)
-        if run.attempt.destinations and not enclosed and not self.custom_nodes:
-            with run.attempt.destinations.during(self.nodes):
-                return gradients(roots, self.leaves, cotangents, keep, enclosed)
-        if not (enclosed and self.custom_nodes):
-            return gradients(roots, self.leaves, cotangents, keep, enclosed)
-        if not self.autograd:
-            raise WouldLoseTerms
-        with _audit.differentiable_backwards(self.custom_nodes):
-            return gradients(roots, self.leaves, cotangents, keep, enclosed)
+        with hooks:
+            return gradients(pick(self.roots, outputs), self.leaves, cotangents, keep, enclosed)
 
     def pushforward(self, run: Run, outputs: Indices) -> LinearMap:
         """The map from the leaves' tangents to the outputs': the transpose of `pull`."""

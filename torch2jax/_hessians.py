@@ -100,9 +100,9 @@ class Pushes:
         case = (*product[1:], graph.node_count)
         try:
             slopes = graph.pull(run, roots, [*cotangents, *tangents[count:]], False)
-        except RuntimeError as error:  # This way needs one more derivative of each operator.
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # This way needs one more derivative of each operator.
             self._agrees[case] = False
             return None
         results = [slopes[self._moved.index(index)] for index in product.wanted]

@@ -88,7 +88,7 @@ class Loan:
 
     def note_kept(self) -> None:
         """After the first run, learn which copies the user's code still holds."""
-        if not self._taping:
+        if self._learning and not self._taping:
             watched = {
                 index: _internals.watch_storage(self.tensors[index]) for index in self._shared
             }

@@ -94,9 +94,7 @@ class Program:
     linear: Indices = ()  # Operands in which it is linear.
     shared = False  # Whether one run stands for many, so that it must not draw.
     skipped = False  # Whether its results are zeros that need no call.
-    extensible = (
-        False  # Whether a later call adds to its graph, which `torch.func` would not allow.
-    )
+    extensible = False  # Whether a later call adds to its graph, which needs autograd.
     trust: "Trust | None" = None  # If its graph may borrow weights.
 
     def __init__(self) -> None:

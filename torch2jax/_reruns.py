@@ -44,7 +44,7 @@ def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
         body, first = program, 0
     if not program.records and sum(spec.nbytes for spec in program.inputs[first:]) > _COPY_BYTES:
         return None
-    plan, habits = program.plan, program.function.habits
+    habits = program.function.habits
 
     def spoilt(copies: Tensors) -> bool:
         """Rows and derivatives read an operand more than once, so it must not change."""
@@ -53,8 +53,8 @@ def rerun_for(program: Program, lock: Any, many_devices: bool) -> Rerun | None:
         return wrote
 
     def call(ordinal: int, *tensors: torch.Tensor) -> Tensors | None:
-        route = plan.route
-        if route is None or plan.chosen_for != habits.route_limits:
+        route = _routes.settled_route(program)
+        if route is None:
             return None
         attempt = Attempt(_CPU, ordinal, False, program.records and nbytes < _tape.limit(_CPU))
         conditions = Conditions(program, route, _CPU, not first)

@@ -42,6 +42,12 @@ def _routes(program: Program) -> list[Route]:
     return routes[routes.index(program.plan.route) :] if program.plan.route in routes else routes
 
 
+def settled_route(program: Program) -> Route | None:
+    """The route that last worked, unless something learnt since could rule it out."""
+    plan = program.plan
+    return plan.route if plan.chosen_for == program.function.habits.route_limits else None
+
+
 def _adapt_to(error: Exception, habits: Habits) -> bool:
     """Change how the function is called, if that would avoid this error."""
     # Autograd stops a write to an input before it happens.
@@ -103,6 +109,8 @@ class Execution:
         self.direct = large_results(program) if promising else []
         if self.direct:
             lease.add_outputs(outputs, self.direct)
+        elif promising:  # The results' sizes are fixed, so later calls need not look.
+            program.plan.guesses = {}
 
     def run(self) -> None:
         if 0 in self.rows:
@@ -112,8 +120,7 @@ class Execution:
         if self.program.plan.learning and self.device.type == "cpu":
             _keep_pages(sum(output.nbytes for output in self.outputs))
         failures: dict[Route, str] = {}
-        plan, habits = self.program.plan, self.program.function.habits
-        route = plan.route if plan.chosen_for == habits.route_limits else None
+        route = settled_route(self.program)
         while True:
             route = route or self._untried(failures)[0]
             try:
@@ -136,7 +143,7 @@ class Execution:
                     raise
                 traceback.clear_frames(error.__traceback__)
             route = None
-        if route is not plan.route:
+        if route is not self.program.plan.route:
             self._remember(route, failures)
 
     def _untried(self, failures: dict[Route, str]) -> list[Route]:
@@ -157,8 +164,7 @@ class Execution:
             raise
         if self._learnt_something(loan):
             raise _TryAgain
-        if attempt.learning:
-            loan.note_kept()
+        loan.note_kept()
         conditions.check_draws()
         if attempt.custody and attempt.custody.filed:
             self.lease.hand_over(attempt.custody)
