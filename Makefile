@@ -1,4 +1,4 @@
-# Each target does its own set-up. Narrow a test run with PYTEST_ARGS="tests/test_cuda.py -x".
+# Each target does its own set-up. Narrow a test run with PYTEST_ARGS="tests/torch_side/test_cuda.py -x".
 PYTHON ?= python3
 VENV ?= .venv
 BUILD_DIR ?= build
@@ -76,7 +76,7 @@ $(SCRATCH)/%/bin/python:
 	micromamba create -y -q -p $(SCRATCH)/$* --override-channels -c conda-forge python=3.12 pip $(CONDA)
 
 # One wheel serves both rows.
-$(SCRATCH)/cp312/.built: $(NATIVE) $(wildcard torch2jax/*.py*) | $(SCRATCH)/torch2.10/bin/python
+$(SCRATCH)/cp312/.built: $(NATIVE) $(wildcard torch2jax/*.py* torch2jax/*/*.py torch2jax/*/*/*.py) | $(SCRATCH)/torch2.10/bin/python
 	rm -rf $(@D)
 	$| -m pip wheel --no-deps --wheel-dir $(@D) .
 	touch $@

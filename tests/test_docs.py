@@ -78,7 +78,7 @@ def test_named_targets_and_files_exist(name):
 
 def test_each_message_on_the_errors_page_is_in_the_source():
     strings = [path.read_text() for path in ROOT.glob("cpp/*.[ch]*")]
-    for path in ROOT.glob("torch2jax/*.py"):
+    for path in ROOT.glob("torch2jax/**/*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
         strings += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
     source = "\n".join(strings)

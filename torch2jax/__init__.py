@@ -3,14 +3,14 @@
 from torch2jax import _versions  # First, so that an unsupported version gets its message.
 
 # isort: split
-from torch2jax import _legacy
-from torch2jax._check import check
-from torch2jax._convert import dtype_t2j, j2t, t2j, tree_j2t, tree_t2j
+from torch2jax._api import legacy as _legacy
+from torch2jax._api.check import check
+from torch2jax._api.function import torch2jax
+from torch2jax._api.legacy import Size, compile_and_import_module
+from torch2jax._api.module import load_into, wrap_module
 from torch2jax._errors import FallbackWarning
-from torch2jax._function import torch2jax
-from torch2jax._legacy import Size, compile_and_import_module
-from torch2jax._module import load_into, wrap_module
-from torch2jax._tape import set_tape_limit
+from torch2jax._programs.tape import set_tape_limit
+from torch2jax._tracing.convert import dtype_t2j, j2t, t2j, tree_j2t, tree_t2j
 
 __version__ = _versions.OWN
 

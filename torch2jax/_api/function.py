@@ -1,0 +1,141 @@
+"""`torch2jax`: a torch function as a JAX function."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch2jax import _closures
+from torch2jax._api.legacy import function_in, options_from
+from torch2jax._api.wrapper import Wrapper
+from torch2jax._jax import jax_private
+from torch2jax._options import Options
+from torch2jax._tracing.arguments import Call, flatten_call
+from torch2jax._tracing.calling import Target
+from torch2jax._tracing.module_targets import Frozen
+
+
+class WrappedFunction(Wrapper):
+    def __init__(self, fn: Any, examples: tuple[Any, ...], options: Options) -> None:
+        target: Target
+        if isinstance(fn, torch.nn.Module):
+            target = Frozen(fn, None)
+        elif (
+            inspect.ismethod(fn)
+            and isinstance(fn.__self__, torch.nn.Module)
+            and (getattr(fn.__self__, fn.__name__, None) == fn)
+        ):
+            target = Frozen(fn.__self__, fn.__name__)
+        else:
+            # Traced code runs later, when a loop around this line has changed its variables.
+            target = Target(fn if jax_private.is_eager() else _closures.as_of_now(fn))
+        super().__init__(target, examples, options)
+        self.__name__ = self.__qualname__ = target.name
+        if inspect.isfunction(fn):
+            functools.update_wrapper(self, fn, updated=())
+            # JAX checks `static_argnames` and the like against the signature, which has one more.
+            del self.__wrapped__  # type: ignore[attr-defined]
+            self.__signature__ = _with_rng(inspect.signature(fn))
+
+    def __call__(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
+        return self._run(flatten_call((), args, kwargs, rng))[0]
+
+    def _flatten(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> Call:
+        return flatten_call((), args, kwargs, rng)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = instance is not None and inspect.isfunction(self._target.source)
+        return types.MethodType(self, instance) if binds else self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A decorated function's name now means this wrapper, so pickle finds only it by name.
+        found: Any = sys.modules.get(self.__module__)
+        for name in self.__qualname__.split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else super().__reduce_ex__(protocol)
+
+
+def _with_rng(signature: inspect.Signature) -> inspect.Signature:
+    rng = inspect.Parameter("rng", inspect.Parameter.KEYWORD_ONLY, default=None)
+    parameters = {"rng": rng, **signature.parameters}
+    ordered = sorted(parameters.values(), key=lambda parameter: parameter.kind)
+    return signature.replace(parameters=ordered)
+
+
+def torch2jax(
+    fn: Callable[..., Any] | None = None,
+    *example_args: Any,
+    output_shapes: Any = None,
+    use_torch_vjp: bool = True,
+    vmap_method: str = "auto",
+    chunk_size: int | None = None,
+    autocast: torch.dtype | None = None,
+    copy_inputs: bool = False,
+    lock: Any = True,
+    out_specs: Any = None,
+    **legacy: Any,
+) -> Callable[..., Any]:
+    """Make a torch function callable from JAX, under every JAX transformation.
+
+    The result takes what `fn` takes, plus `rng=`, a JAX key for torch's random draws. Array leaves
+    of the arguments reach `fn` as tensors. Other leaves reach it unchanged, and each new value is
+    traced anew. `fn` returns a pytree of tensors and `None`.
+
+    Args:
+        fn: A function of tensors, or a module to call with its weights frozen in torch. Leave it
+            out to get a decorator with the other options.
+        *example_args: Tensors, arrays or `ShapeDtypeStruct`s in the places of the arguments. Their
+            values stand in for tracers in the one run that finds the output shapes. An int32
+            example keeps its argument int32; with x64 off, a float64 example widens it.
+        output_shapes: A pytree of objects with a shape and a dtype, or a function from the
+            arguments, with `ShapeDtypeStruct`s for arrays, to one. Nothing then runs while tracing.
+        use_torch_vjp: `False` takes gradients from `torch.autograd.grad` without first trying
+            `torch.func.vjp`, and without a `FallbackWarning`.
+        vmap_method: `"auto"` uses `torch.vmap`, or a loop where that fails. `"sequential"` always
+            loops. `"expand_dims"` and `"broadcast_all"` call `fn` once with the batch axis in
+            front, as in `jax.ffi.ffi_call`.
+        chunk_size: The most rows of each `jax.vmap` that torch gets at once.
+        autocast: `torch.bfloat16` or `torch.float16`, to run `fn` under `torch.autocast`.
+        copy_inputs: Always give `fn` copies, for code that only sometimes writes to its inputs.
+        lock: `True` holds one process-wide lock during each call, `False` holds none, and a lock
+            of your own is held instead.
+        out_specs: Run `fn` once for each shard of its arguments, with these `PartitionSpec`s for
+            the results.
+        **legacy: The keywords of wrap-torch2jax that the migration page lists.
+
+    Example:
+        ```python
+        import jax, torch
+        from torch2jax import torch2jax
+
+        @torch2jax
+        def energy(x, *, power=2):
+            return torch.sum(x**power)
+
+        assert jax.jit(jax.grad(energy))(jax.numpy.ones(3)).tolist() == [2, 2, 2]
+        ```
+    """
+    if fn is None:
+        fn = function_in(legacy)
+    given = {
+        "output_shapes": output_shapes,
+        "use_torch_vjp": use_torch_vjp,
+        "vmap_method": vmap_method,
+        "chunk_size": chunk_size,
+        "autocast": autocast,
+        "copy_inputs": copy_inputs,
+        "lock": lock,
+        "out_specs": out_specs,
+    }
+    options = options_from(given | legacy)
+
+    def wrap(fn: Callable[..., Any]) -> WrappedFunction:
+        if not callable(fn):
+            raise TypeError(f"torch2jax wraps a function or a module, not {type(fn).__name__}.")
+        return WrappedFunction(fn, example_args, options)
+
+    return wrap if fn is None else wrap(fn)

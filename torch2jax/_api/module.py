@@ -1,0 +1,164 @@
+"""`wrap_module` and `load_into`: a torch module as a pure JAX function of its weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import torch
+
+from torch2jax import _dtypes
+from torch2jax._api.legacy import options_from
+from torch2jax._api.wrapper import Wrapper
+from torch2jax._jax import jax_private
+from torch2jax._options import Options
+from torch2jax._tracing import convert
+from torch2jax._tracing.arguments import Call, as_operand, flatten_call
+from torch2jax._tracing.calling import Weight
+from torch2jax._tracing.module_targets import Trainable, weights_of
+
+Arrays = dict[str, jax.Array]
+
+
+class Apply(Wrapper):
+    def __init__(self, target: Trainable, examples: Sequence[Any], options: Options) -> None:
+        super().__init__(target, examples, options)
+        self.__name__ = self.__qualname__ = target.name
+
+    def __call__(
+        self, params: Arrays, state: Arrays, /, *args: Any, rng: Any = None, **kwargs: Any
+    ) -> tuple[Any, Arrays]:
+        result, updates = self._run(self._flatten(params, state, *args, rng=rng, **kwargs))
+        weights = self._target.weights
+        return result, {**state, **{weights[i].name: value for i, value in updates.items()}}
+
+    def _flatten(
+        self, params: Any, state: Any, /, *args: Any, rng: Any = None, **kwargs: Any
+    ) -> Call:
+        values = _in_order(self._target.name, self._target.weights, params, state)
+        operands = [v if isinstance(v, jax.Array) else as_operand(v, "a weight") for v in values]
+        return flatten_call(operands, args, kwargs, rng)
+
+
+def _in_order(name: str, weights: Sequence[Weight], params: Any, state: Any) -> list[Any]:
+    """The arrays for `weights`, or one error that names all that is wrong with them."""
+    for label, table in (("params", params), ("state", state)):
+        if not isinstance(table, Mapping):
+            raise TypeError(
+                f"{name}: {label} must be a dict from names to arrays, not {type(table).__name__}. "
+                "The call is apply(params, state, *args)."
+            )
+    values, problems = [], []
+    for weight in weights:
+        label, table = ("params", params) if weight.trainable else ("state", state)
+        value = table.get(weight.name)
+        values.append(value)
+        if value is None:
+            problems.append(f"{label}[{weight.name!r}] is missing")
+        elif getattr(value, "shape", None) != weight.example.shape:
+            found = (
+                tuple(value.shape) if hasattr(value, "shape") else f"none ({type(value).__name__})"
+            )
+            wanted = tuple(weight.example.shape)
+            problems.append(f"{label}[{weight.name!r}] has shape {found}, not {wanted}")
+    if problems or len(params) + len(state) != len(weights):
+        for label, table, trainable in (("params", params, True), ("state", state, False)):
+            known = {weight.name for weight in weights if weight.trainable == trainable}
+            problems += [f"{label}[{key!r}] is unexpected" for key in table if key not in known]
+        raise ValueError(
+            f"{name}: {'; '.join(problems)}. Pass the names and shapes that wrap_module returned."
+        )
+    return values
+
+
+def _check_module(module: Any, caller: str) -> None:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"{caller} takes a torch.nn.Module, not {type(module).__name__}.")
+
+
+def wrap_module(
+    module: torch.nn.Module, *example_args: Any, method: str | None = None, **options: Any
+) -> tuple[Callable[..., tuple[Any, Arrays]], Arrays, Arrays]:
+    """Split a module into a pure JAX function, its trainable weights and the rest of its state.
+
+    `apply(params, state, *args, rng=None, **kwargs)` returns the module's result and its new state.
+    The module itself is never changed, and stays in the train or eval mode that it has now.
+
+    Args:
+        module: Any `torch.nn.Module`.
+        *example_args: As for `torch2jax`, for the module's own arguments.
+        method: The name of a method to call instead of the module itself.
+        **options: The options of `torch2jax`.
+
+    Returns:
+        `(apply, params, state)`. `params` has the parameters that require grad and `state` the
+            other parameters and the buffers, each once, under torch's own names.
+
+    Example:
+        ```python
+        import jax, torch
+        from torch2jax import wrap_module
+
+        apply, params, state = wrap_module(torch.nn.Linear(3, 1))
+        x = jax.numpy.ones((8, 3))
+        grads = jax.grad(lambda params: apply(params, state, x)[0].sum())(params)
+        assert grads["bias"] == 8
+        ```
+    """
+    _check_module(module, "wrap_module")
+    target = Trainable(module, method)
+    params: Arrays = {}
+    state: Arrays = {}
+    for weight in target.weights:
+        dtype = weight.example.dtype
+        narrows = _dtypes.canonical(dtype, jax_private.x64_flag.value) != dtype
+        if narrows and _dtypes.is_inexact(dtype) and not weight.is_buffer:
+            raise TypeError(
+                f"{target.name}: {weight.name} is {_dtypes.TO_JAX[dtype]}, but JAX would hold it "
+                "in 32 bits. Call jax.config.update('jax_enable_x64', True), or module.float()."
+            )
+        array = convert.copy_to_jax(weight.example, f"{target.name}: {weight.name}")
+        (params if weight.trainable else state)[weight.name] = array
+    return Apply(target, example_args, options_from(options)), params, state
+
+
+def load_into(
+    module: torch.nn.Module, params: Mapping[str, Any], state: Mapping[str, Any] | None = None
+) -> None:
+    """Copy trained weights back into a module, in place. If any entry is wrong, none is copied.
+
+    Args:
+        module: The module that was wrapped, or one of the same architecture.
+        params: As from `wrap_module`.
+        state: As from `wrap_module` or `apply`. Leave it out to load the parameters alone.
+
+    Example:
+        ```python
+        import torch
+        from torch2jax import load_into, wrap_module
+
+        net = torch.nn.Linear(3, 1)
+        _, params, state = wrap_module(net)
+        load_into(net, {name: 0 * value for name, value in params.items()}, state)
+        assert not net.weight.any()
+        ```
+    """
+    _check_module(module, "load_into")
+    # What is frozen may differ between the wrapped module and this one, so go by name alone.
+    weights = [
+        weight._replace(
+            trainable=weight.name not in (state or ())
+            and (weight.trainable or weight.name in params)
+        )
+        for weight in weights_of(module)
+    ]
+    if state is None:
+        weights = [weight for weight in weights if weight.trainable]
+    values = _in_order(type(module).__name__, weights, params, {} if state is None else state)
+    tensors = [v if isinstance(v, torch.Tensor) else convert.j2t(v) for v in values]
+    with torch.no_grad():
+        for weight, tensor in zip(weights, tensors, strict=True):
+            own = weight.example
+            # A float64 buffer that JAX only rounded keeps its own digits.
+            rounded = weight.is_buffer and own.itemsize > tensor.itemsize
+            if not (rounded and torch.equal(own.to(tensor.device, tensor.dtype), tensor)):
+                own.copy_(tensor)

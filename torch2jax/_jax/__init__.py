@@ -1,0 +1,1 @@
+"""The primitive, its lowering and its sharding."""

@@ -1,0 +1,189 @@
+"""The one JAX primitive. Each of its rules binds it again, with a derived program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from torch2jax import _dtypes
+from torch2jax._jax import jax_private, lowering, sharding
+from torch2jax._programs.batching import Batched, Shared, batched_by_user
+from torch2jax._programs.derivatives import Pushforward, Skipped, Taped
+from torch2jax._programs.program import Indices, Program, pick, replaced
+
+Arrays = Sequence[Any]
+
+call_p = core.Primitive("torch2jax")
+call_p.multiple_results = True
+
+
+class DrawsEffect(core.Effect):
+    """Keeps JAX from dropping, moving or repeating a call that draws from torch's generator."""
+
+    def __repr__(self) -> str:
+        return "TorchDraws"
+
+
+_DRAWS = DrawsEffect()
+jax_private.allow_everywhere(DrawsEffect)
+
+
+def bind(program: Program, operands: Arrays) -> Arrays:
+    return call_p.bind(*sharding.unify(program, operands), program=program)
+
+
+class Executables(dict[Program, Callable[..., Arrays]]):
+    """Programs compiled for eager calls.
+
+    The wrapper owns this, not the programs: JAX's caches hold a program for as long as its jitted
+    function lives, so a program that held the function would never be freed.
+    """
+
+    def __missing__(self, program: Program) -> Callable[..., Arrays]:
+        def torch_call(*operands: Any) -> Arrays:
+            return bind(program, operands)
+
+        torch_call.__name__ = torch_call.__qualname__ = program.function.name
+        return self.setdefault(program, jax_private.jit_one_primitive(torch_call))
+
+    def run(self, program: Program, operands: Arrays) -> Arrays:
+        if jax_private.disable_jit_flag.value:
+            with jax.disable_jit(False):
+                return self.run(program, operands)
+        try:
+            return self[program](*operands)
+        except ValueError as error:  # From its second call on, jit gives a failure this type.
+            if not str(error).startswith("INTERNAL: "):
+                raise
+            raise jax.errors.JaxRuntimeError(str(error)) from None
+
+
+@call_p.def_impl
+def _evaluate(*operands: Any, program: Program) -> Arrays:
+    executables = program.function.eager()
+    return (Executables() if executables is None else executables).run(program, operands)
+
+
+@call_p.def_effectful_abstract_eval
+def _types(*operands: Any, program: Program) -> tuple[list[Any], Any]:
+    effects = {_DRAWS} if program.seen_to_draw else core.no_effects
+    return sharding.result_types(program, operands), effects
+
+
+def _jvp(primals: Arrays, tangents: Arrays, *, program: Program) -> tuple[Arrays, Arrays]:
+    wrt = tuple(
+        index
+        for index, spec in enumerate(program.inputs)
+        if spec.differentiable and type(tangents[index]) is not ad.Zero
+    )
+    of = tuple(index for index, spec in enumerate(program.outputs) if spec.differentiable)
+    if not (wrt and of):
+        outputs, of, moved = bind(program, primals), (), []
+    elif set(wrt) <= set(program.linear):
+        outputs = bind(program, primals)
+        linear = [ad.instantiate_zeros(tangent) for tangent in pick(tangents, program.linear)]
+        moved = pick(bind(program, replaced(primals, program.linear, linear)), of)
+    else:
+        *outputs, token = bind(program.derive(Taped, wrt), primals)
+        pushforward = program.derive(Pushforward, wrt, of)
+        moved = list(bind(pushforward, [*primals, token, *pick(tangents, wrt)]))
+    zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+    return outputs, replaced(zeros, of, moved)
+
+
+def _transpose(cotangents: Arrays, *operands: Any, program: Program) -> Arrays:
+    wanted = [index for index, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    if not set(wanted) <= set(program.linear):
+        raise NotImplementedError(
+            f"{program.function.name}: JAX cannot know that a torch function is linear, so it "
+            "cannot transpose it. Transpose jax.linearize(f, x)[1] instead, or use jax.vjp."
+        )
+    given = tuple(index for index, value in enumerate(cotangents) if type(value) is not ad.Zero)
+    pulled: list[Any] = [None] * len(operands)
+    if not given:
+        return pulled
+    transposed = program.transposed(given)
+    # torch's cotangents are the conjugates of JAX's.
+    linear = [_conjugate(cotangent) for cotangent in pick(cotangents, given)]
+    results = bind(transposed, [*operands[: program.linear[0]], *linear])
+    for index, spec, result in zip(program.linear, transposed.outputs, results, strict=True):
+        if ad.is_undefined_primal(operands[index]):
+            own = program.inputs[index].levels
+            axes = tuple(axis for axis, level in enumerate(spec.levels) if level not in own)
+            summed = jnp.sum(result, axes, _dtypes.TO_JAX[spec.dtype]) if axes else result
+            pulled[index] = sharding.like(_conjugate(summed), operands[index].aval)
+    return pulled
+
+
+def _conjugate(array: Any) -> Any:
+    return jnp.conj(array) if jnp.iscomplexobj(array) else array
+
+
+def _batch(axis: Any, operands: Arrays, dims: Any, *, program: Program) -> tuple[Arrays, Any]:
+    mapped = tuple(index for index, dim in enumerate(dims) if dim is not None)
+    if not mapped and not program.seen_to_draw:
+        if program.may_draw:
+            program = program.derive(Shared)
+        return bind(program, operands), [None] * len(program.outputs)
+    batched = None
+    if program.differentiates and not set(mapped) <= set(program.linear):
+        batched = batched_by_user(program, axis.size)
+    if batched is None:
+        batched = program.derive(Batched, axis.size, mapped)
+    else:
+        mapped = tuple(range(len(operands)))
+    columns = [
+        batching.bdim_at_front(operands[index], dims[index], axis.size, axis.explicit_mesh_axis)
+        for index in mapped
+    ]
+    return bind(batched, replaced(operands, mapped, columns)), [0] * len(batched.outputs)
+
+
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Keep no graph that nothing will read, and run no forward that only a backward needs."""
+    equation = rest[-1]  # The arguments before it differ between JAX's versions.
+    program: Program = equation.params["program"]
+    live: Indices = tuple(index for index, is_used in enumerate(used) if is_used)
+    if not live and not equation.effects:
+        return [False] * len(equation.invars), None
+    outputs = equation.outvars
+    if live and all(program.outputs[index].is_token for index in live):
+        if not program.skipped:
+            program, outputs = program.derive(Skipped, live), pick(outputs, live)
+    else:
+        while outputs and program.outputs[-1].is_token and not used[len(outputs) - 1]:
+            program, outputs = program.untaped(), outputs[:-1]
+    pruned = equation.replace(params={"program": program}, outvars=outputs)
+    return [True] * len(equation.invars), pruned
+
+
+def _split_known(trace: Any, *tracers: Any, program: Program) -> Arrays:
+    if program.may_draw and jax_private.scan_is_hoisting():  # Each step needs a draw of its own.
+        return jax_private.stage(trace, call_p, tracers, {"program": program})
+    return trace.default_process_primitive(call_p, tracers, {"program": program})
+
+
+def _split_for_checkpoint(policy: Any, unknown: Any, staged: Any, equation: Any) -> Any:
+    """JAX's own rule, except that a call that may draw is saved: a repeat would draw anew."""
+    yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
+    pairs = zip(equation.invars, staged, strict=True)
+    residuals = [var for var, is_staged in pairs if isinstance(var, core.Var) and not is_staged]
+    if any(unknown):
+        return None, equation, yes, yes, residuals
+    verdict = policy(call_p, *(var.aval for var in equation.invars), **equation.params)
+    if equation.params["program"].may_draw or jax_private.policy_saves(verdict):
+        return equation, None, no, no, []
+    return equation, equation, no, yes, residuals
+
+
+ad.primitive_jvps[call_p] = _jvp
+ad.primitive_transposes[call_p] = _transpose
+batching.fancy_primitive_batchers[call_p] = _batch
+partial_eval.dce_rules[call_p] = _prune
+partial_eval.custom_partial_eval_rules[call_p] = _split_known
+partial_eval.partial_eval_jaxpr_custom_rules[call_p] = _split_for_checkpoint
+mlir.register_lowering(call_p, lowering.lower, cacheable=False)
+jax_private.require_devices_when_lowering(call_p)

@@ -1,0 +1,168 @@
+"""Where a call's operands and results live on a mesh.
+
+An axis that `vmap` added is independent by construction, so it may stay sharded. The function may
+mix any other axis, so that is never split unless the user says so.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.sharding import NamedSharding, PartitionSpec
+
+from torch2jax import _dtypes
+from torch2jax._jax import jax_private
+from torch2jax._programs.program import Program, Spec
+
+Arrays = Sequence[Any]
+
+
+def _partition(spec: Spec, axes: dict[int, Any]) -> PartitionSpec:
+    unsplit = [None] * (len(spec.shape) - len(spec.levels))
+    return PartitionSpec(*(axes.get(level) for level in spec.levels), *unsplit)
+
+
+def _names(entry: Any) -> tuple[Any, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def _level_axes(specs: Sequence[Spec], types: Arrays) -> dict[int, Any]:
+    """The mesh axes that each vmap level is split over."""
+    axes: dict[int, Any] = {}
+    taken: set[Any] = set()
+    for spec, found in zip(specs, types, strict=True):
+        for level, entry in zip(spec.levels, found.sharding.spec, strict=False):
+            if entry is not None and level not in axes and taken.isdisjoint(_names(entry)):
+                axes[level] = entry
+                taken.update(_names(entry))
+    return axes
+
+
+def unify(program: Program, operands: Arrays) -> Arrays:
+    """Gather all but the vmap levels, and make the operands vary over the same manual axes."""
+    types = [jax.typeof(operand) for operand in operands]
+    if all(found.sharding.mesh.empty for found in types):
+        return operands
+    axes = _level_axes(program.inputs, types)
+    varying = frozenset().union(*map(jax_private.varying_axes, types))
+    unified = []
+    for operand, found, spec in zip(operands, types, program.inputs, strict=True):
+        wanted = _partition(spec, axes)
+        if any(found.sharding.spec) and found.sharding.spec != wanted:
+            operand = jax.sharding.reshard(operand, NamedSharding(found.sharding.mesh, wanted))
+        # The cast's transpose is the one sum that a replicated weight's gradient needs.
+        if missing := varying - jax_private.varying_axes(found):
+            operand = jax.lax.pcast(operand, tuple(sorted(missing)), to="varying")
+        unified.append(operand)
+    return unified
+
+
+def varying_everywhere(array: Any) -> Any:
+    """Tell `shard_map` that each device has a value of its own."""
+    axes = set(jax.sharding.get_abstract_mesh().manual_axes) - jax_private.varying_axes(
+        jax.typeof(array)
+    )
+    return jax.lax.pcast(array, tuple(sorted(axes)), to="varying") if axes else array
+
+
+def like(array: Any, wanted: Any) -> Any:
+    """A cotangent, sharded as its primal is."""
+    if tuple(jax.typeof(array).sharding.spec) == tuple(wanted.sharding.spec):
+        return array
+    mesh = (jax.typeof(array) if wanted.sharding.mesh.empty else wanted).sharding.mesh
+    return jax.sharding.reshard(array, NamedSharding(mesh, wanted.sharding.spec))
+
+
+def result_types(program: Program, operands: Arrays) -> list[Any]:
+    model = next((found for found in operands if not found.sharding.mesh.empty), None)
+    if model is None:
+        return [jax.core.ShapedArray(s.shape, _dtypes.TO_JAX[s.dtype]) for s in program.outputs]
+    axes = _level_axes(program.inputs, operands)
+    return [
+        model.update(
+            shape=spec.shape,
+            dtype=_dtypes.TO_JAX[spec.dtype],
+            weak_type=False,
+            sharding=NamedSharding(model.sharding.mesh, _partition(spec, axes)),
+        )
+        for spec in program.outputs
+    ]
+
+
+def split_by_rows(program: Program, call: Callable[[Any, Arrays], Arrays]) -> Callable[..., Arrays]:
+    """`call(result types, operands)` on each device's own rows. It takes an ignored tag first."""
+    inputs = (Spec("tag", (4,), _dtypes.TO_TORCH[jax.numpy.dtype("uint32")]), *program.inputs)
+
+    def types(shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+        pairs = zip(shapes, program.outputs, strict=True)
+        return [jax.ShapeDtypeStruct(shape, _dtypes.TO_JAX[spec.dtype]) for shape, spec in pairs]
+
+    @custom_partitioning
+    def whole(_: Any, *operands: Any) -> Arrays:
+        return tuple(call(types([spec.shape for spec in program.outputs]), operands))
+
+    def partition(mesh: Any, operands: Arrays, results: Arrays) -> Any:
+        axes = {
+            level: entry
+            for level, entry in _level_axes(
+                (*inputs, *program.outputs), (*operands, *results)
+            ).items()
+            if program.rows[level] % _count(mesh, entry) == 0
+        }
+        placed = [NamedSharding(mesh, _partition(spec, axes)) for spec in program.outputs]
+
+        def shard(_: Any, *operands: Any) -> Arrays:
+            shapes = [p.shard_shape(s.shape) for p, s in zip(placed, program.outputs, strict=True)]
+            results = []
+            for spec, result in zip(program.outputs, call(types(shapes), operands), strict=True):
+                summed = [
+                    n for level in axes if level not in spec.levels for n in _names(axes[level])
+                ]
+                results.append(jax.lax.psum(result, tuple(summed)) if summed else result)
+            split = {name for entry in axes.values() for name in _names(entry)}
+            replicas = tuple(name for name in mesh.axis_names if name not in split)
+            if program.may_draw and replicas:  # Each drew for itself, and all must agree.
+                results = [jax.lax.all_gather(result, replicas)[0] for result in results]
+            return tuple(results)
+
+        def untyped_shard(*operands: Any) -> Arrays:
+            # Under the caller's Explicit mesh, JAX would annotate the sum in a way XLA refuses.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return shard(*operands)
+
+        wanted = tuple(NamedSharding(mesh, _partition(spec, axes)) for spec in inputs)
+        return mesh, untyped_shard, tuple(placed), wanted
+
+    whole.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda mesh, operands, _: tuple(
+            NamedSharding(mesh, _partition(spec, _level_axes(inputs, operands)))
+            for spec in program.outputs
+        ),
+        sharding_rule=_rule(inputs, program.outputs),
+    )
+    return whole
+
+
+def _count(mesh: Any, entry: Any) -> int:
+    count = 1
+    for name in _names(entry):
+        count *= mesh.shape[name]
+    return count
+
+
+def _rule(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> SdyShardingRule:
+    unsplit: list[str] = []
+
+    def factors(spec: Spec) -> ArrayMapping:
+        own = [f"axis{len(unsplit) + n}" for n in range(len(spec.shape) - len(spec.levels))]
+        unsplit.extend(own)
+        return ArrayMapping(*(f"level{level}" for level in spec.levels), *own)
+
+    operands, results = tuple(map(factors, inputs)), tuple(map(factors, outputs))
+    return SdyShardingRule(operands, results, need_replication_factors=tuple(unsplit))

@@ -1,0 +1,1 @@
+"""Speed that can be switched off."""

@@ -1,0 +1,1 @@
+"""A function, its derivatives, its batches and the tape."""

@@ -1,0 +1,154 @@
+"""Programs over a batch of rows."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from torch2jax._programs.derivatives import Linear, Taped
+from torch2jax._programs.program import (
+    Derived,
+    Indices,
+    Program,
+    Run,
+    Spec,
+    Tensors,
+    pick,
+    replaced,
+)
+from torch2jax._programs.user_function import Function
+from torch2jax._torch import randomness, torch_private
+
+Body = Callable[[Run, Tensors], Tensors]
+
+
+class Batched(Derived):
+    """`inner` for each row of the operands at `mapped`. Every result gets the rows in front."""
+
+    label = "vmap"
+
+    def __init__(self, inner: Program, size: int, mapped: Indices) -> None:
+        super().__init__(inner, size, mapped)
+        self.size, self.mapped = size, mapped
+        has_rows = set(mapped)
+
+        def lifted(spec: Spec, batched: bool) -> Spec:
+            levels = tuple(level + 1 for level in spec.levels)
+            if batched:
+                return spec._replace(shape=(size, *spec.shape), levels=(0, *levels))
+            return spec._replace(levels=levels)
+
+        self.inputs = tuple(lifted(spec, i in has_rows) for i, spec in enumerate(inner.inputs))
+        self.outputs = tuple(lifted(spec, True) for spec in inner.outputs)
+        self.rows = (size, *inner.rows)
+        self.linear, self.skipped = inner.linear, inner.skipped
+        self.by_user = user_batches(inner)
+
+    def __call__(self, run: Run, tensors: Tensors) -> Tensors:
+        if self.by_user:
+            return self._by_user(run, tensors)
+        return self._map(self.inner.for_rows(run, tensors, self.mapped), run, tensors)
+
+    def for_rows(self, run: Run, tensors: Tensors, varying: Indices) -> Body:
+        if self.by_user:
+            return self
+        body = self.inner.for_rows(run, tensors, varying + self.mapped)
+        return self if body is self.inner else functools.partial(self._map, body)
+
+    def _map(self, body: Body, run: Run, tensors: Tensors) -> Tensors:
+        size, loops = run.rows[0], run.route.loops
+        run = run._replace(rows=run.rows[1:], route=run.route._replace(loops=max(loops - 1, 0)))
+        columns = pick(tensors, self.mapped)
+        calls_user = body is self.inner
+        # An enclosing derivative is invisible to code under `torch.vmap` that asks about it.
+        blinded = calls_user and run.held is not None and self.function.habits.reads_requires_grad
+        if loops or blinded or not columns:
+            return self._loop(body, run, tensors, size)
+
+        inside = run._replace(vmapped=(*run.vmapped, size))
+        # `torch.vmap` cannot give each row the draw that a call of its own would get.
+        draws = randomness.current()
+        refusal, draws.refusal = draws.refusal, draws.refusal or randomness.UNDER_VMAP
+
+        def on_row(*row: torch.Tensor) -> Tensors:
+            return [*body(inside, replaced(tensors, self.mapped, row))]
+
+        try:
+            if run.attempt.learning:  # It also loads the batching rules that are written in Python.
+                return torch.vmap(on_row)(*columns)
+            return torch_private.map_like_vmap(on_row, size, columns)
+        finally:
+            draws.refusal = refusal
+
+    def _loop(self, body: Body, run: Run, tensors: Tensors, size: int) -> Tensors:
+        columns = {index: tensors[index].unbind() for index in self.mapped}
+        for index, tensor in enumerate(tensors) if body is self.inner else ():
+            if index in columns:
+                continue
+            if not torch_private.carries_grad(tensor):
+                # Rows must not share a tensor object: its `.grad` and its hooks would carry over.
+                if index >= self.function.weights:
+                    columns[index] = tuple(tensor.detach() for _ in range(size))
+            elif tensor.is_floating_point() and tensor.itemsize < 4:
+                # One sum of the rows' gradients: adding them one by one in 16 bits would stall.
+                columns[index] = tensor.expand(size, *tensor.shape).unbind()
+        results = [
+            body(run, replaced(tensors, tuple(columns), [rows[row] for rows in columns.values()]))
+            for row in range(size)
+        ]
+        return [torch.stack(column) for column in zip(*results, strict=True)]
+
+    def _by_user(self, run: Run, tensors: Tensors) -> Tensors:
+        size, axis = run.rows[0], len(run.leading)
+        tensors = list(tensors)
+        for index in set(range(self.function.weights, len(tensors))) - set(self.mapped):
+            tensor = tensors[index].unsqueeze(axis)
+            if self.function.options.vmap_method == "broadcast_all":
+                shape = (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
+                tensor = tensor.expand(shape).contiguous()
+            tensors[index] = tensor
+        return self.inner(run._replace(rows=run.rows[1:], leading=(*run.leading, size)), tensors)
+
+    def transposed(self, results: Indices) -> Program:
+        """Its results all have rows: the caller sums those of operands that had none."""
+        inner = self.inner.transposed(results)
+        mapped = (*(index for index in self.mapped if index < self.linear[0]), *inner.linear)
+        return inner.derive(Batched, self.size, mapped)
+
+    def untaped(self) -> Program:
+        return self.inner.untaped().derive(Batched, self.size, self.mapped)
+
+
+class Shared(Derived):
+    """One call that stands for many rows or devices, which is right only if it draws nothing."""
+
+    label = "shared"
+
+    def __init__(self, inner: Program) -> None:
+        super().__init__(inner)
+        self.shared = True
+
+    def __call__(self, run: Run, tensors: Tensors) -> Tensors:
+        return self.inner(run, tensors)
+
+
+def user_batches(program: Program) -> bool:
+    """Whether a batch of `program` is one call of a function that takes the batch axis itself."""
+    if isinstance(program, Batched):
+        return program.by_user
+    if isinstance(program, Shared):
+        return user_batches(program.inner)
+    return (
+        isinstance(program, Function)
+        and program.options.vmap_method in ("expand_dims", "broadcast_all")
+        and not program.seeded
+    )
+
+
+def batched_by_user(program: Program, size: int) -> Program | None:
+    """A batch of derivatives as the derivative of the user's own batch, every operand mapped."""
+    if user_batches(program) and not program.function.weights:
+        return program.derive(Batched, size, tuple(range(len(program.inputs))))
+    if isinstance(program, Taped | Linear) and (inner := batched_by_user(program.inner, size)):
+        return inner.derive(type(program), *program.args)
+    return None

@@ -1,0 +1,1 @@
+"""Running a program on XLA's buffers."""

@@ -1,0 +1,1 @@
+"""What torch needs to give right answers."""

@@ -1,0 +1,1 @@
+"""From a call's pytrees to its program."""
