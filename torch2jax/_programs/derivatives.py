@@ -9,7 +9,7 @@ from torch2jax._optimizations.shared_weights import Trust
 from torch2jax._programs import tape
 from torch2jax._programs.graph import Graph, LinearMap
 from torch2jax._programs.program import Derived, Indices, Program, Run, Spec, Tensors, pick
-from torch2jax._torch import torch_private
+from torch2jax._torch import remedies, torch_private
 
 
 def _token_spec(program: Program) -> Spec:
@@ -172,9 +172,7 @@ class Pushforward(Linear):
     def _take(self, run: Run, token: torch.Tensor) -> Graph | None:
         taped = super()._take(run, token)
         # Compiled code and fused layers record graphs that are good for one pass only.
-        if taped and (
-            self.function.habits.compiled or any(map(torch_private.is_fused_layer, taped.nodes))
-        ):
+        if taped and (self.function.habits.compiled or any(map(remedies.replaces, taped.nodes))):
             return None
         return taped
 

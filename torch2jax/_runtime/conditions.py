@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch2jax._errors import BridgeError
 from torch2jax._programs.program import Program, Route
-from torch2jax._torch import norms, randomness, thread_state, torch_private
+from torch2jax._torch import randomness, remedies, thread_state, torch_private
 
 
 class Conditions:
@@ -79,15 +78,26 @@ def _other_kernels(
     switches: list[contextlib.AbstractContextManager[Any]] = []
     if program.rows:  # Nobody who calls `jax.jacrev` can act on that warning.
         switches.append(torch_private.QuietVmap())
-    # Only the math kernel has a second derivative, but on CUDA it draws other dropout masks.
+    switches.append(_with_remedies(program))
     same_draws = device.type == "cpu" or not function.seeded or habits.draws is False
-    if program.higher_order and same_draws:
-        switches.append(sdpa_kernel(SDPBackend.MATH))
-    if program.higher_order or (program.differentiates and program.rows and habits.takes_gradients):
-        switches.append(norms.elementary())
     if habits.avoid_cudnn and same_draws:
         switches.append(_without_cudnn())
     return switches
+
+
+@contextlib.contextmanager
+def _with_remedies(program: Program) -> Iterator[None]:
+    batched, differentiated = bool(program.rows), program.differentiates
+    nested = batched and differentiated and program.function.habits.takes_gradients
+    try:
+        remedies.switch_on(
+            batched=batched,
+            differentiated=differentiated,
+            higher_order=program.higher_order or nested,
+        )
+        yield
+    finally:
+        remedies.switch_off()
 
 
 @contextlib.contextmanager

@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import re
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -180,11 +179,6 @@ def is_missing_derivative(node: Any) -> bool:
     return node.name().endswith("WarnNotImplemented")
 
 
-def is_fused_layer(node: Any) -> bool:
-    """Whether it is attention or a normalisation whose backward should not be differentiated."""
-    return bool(re.search("ScaledDotProduct|(Layer|Batch|Weight)Norm", node.name()))
-
-
 def run_backward(node: Any, cotangents: Sequence[Any]) -> Sequence[Any]:
     results = (node.apply if isinstance(node, _C._FunctionBase) else node)(*cotangents)
     return results if isinstance(results, tuple) else (results,)
@@ -334,8 +328,9 @@ class _ThreadKernels:
     def __init__(self) -> None:
         self._key = _C._parse_dispatch_key(self.key_name)
         self._keys = _C.DispatchKeySet(self._key)
-        self._libraries: list[torch.library.Library] = []
-        self._registering = threading.Lock()
+        self._libraries: list[Any] = []
+        self._registered = False
+        self._registering = threading.RLock()
 
     def _operators(self) -> Iterator[Any]:
         raise NotImplementedError
@@ -348,22 +343,37 @@ class _ThreadKernels:
             return operator.redispatch(keys - self._keys, *args, **kwargs)
 
     def on_this_thread(self) -> contextlib.AbstractContextManager[Any]:
-        if not self._libraries:
-            with self._registering:
-                self._libraries = self._libraries or self._register()
+        self._register()
         return _C._IncludeDispatchKeyGuard(self._key)
 
-    def _register(self) -> list[torch.library.Library]:
-        everything, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
-        everything.fallback(torch.library.fallthrough_kernel, self.key_name)
-        # Higher-order operators, `autograd.Function` under `torch.func` too, dispatch in Python.
+    def switch(self, on: bool) -> None:
+        if on:
+            self._register()
+        _C._dispatch_tls_set_dispatch_key_included(self._key, on)
+
+    def _register(self) -> None:
+        if not self._registered:
+            with self._registering:
+                self._register_alone()
+
+    def _register_alone(self) -> None:
+        if self._registered:
+            return
+        # An interrupt may have left half of the work. `torch.library.Library` could not
+        # start over, since it keeps a second record of its kernels in Python.
+        for library in self._libraries:
+            library.reset()
+        self._libraries = [_C._dispatch_library("IMPL", name, "") for name in ("_", "aten")]
+        everything, aten = self._libraries
+        everything.fallback(self._key, torch.library.fallthrough_kernel, False)
+        # Higher-order operators dispatch in Python. So does `autograd.Function` under
+        # `torch.func`.
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self._key)
-        for higher_order in torch._ops._higher_order_ops.values():
+        for higher_order in list(torch._ops._higher_order_ops.values()):
             higher_order.fallthrough(self._key)
         for operator in self._operators():
-            kernel = functools.partial(self._run, operator)
-            aten.impl(operator, kernel, self.key_name, with_keyset=True)
-        return [everything, aten]
+            aten.impl(operator.name(), self._key, functools.partial(self._run, operator), True)
+        self._registered = True
 
 
 class DrawKernels(_ThreadKernels):
@@ -411,24 +421,30 @@ class DrawKernels(_ThreadKernels):
         return self._original(operator, keys, args, kwargs)
 
 
-class Replacements(_ThreadKernels):
-    """Gives some operators another graph, by their names in `torch.ops.aten`."""
+class RemedyKernels(_ThreadKernels):
+    """Calls `by_name[name](torch's own)` in place of the operator of that name in `ops.aten`."""
 
     key_name = "TESTING_ONLY_GenericWrapper"
 
-    def __init__(self, by_name: dict[str, Callable[..., torch.Tensor]]) -> None:
+    def __init__(self, by_name: Mapping[str, Callable[..., Callable[..., object]]]) -> None:
         super().__init__()
-        self._by_operator = {getattr(torch.ops.aten, n).default: f for n, f in by_name.items()}
+        self._by_name = by_name
 
     def _operators(self) -> Iterator[Any]:
-        return iter(self._by_operator)
+        for name in self._by_name:
+            yield attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)
 
     def _run(self, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # The original still checks the arguments, updates statistics and decides the dtype.
-        with torch.no_grad():
-            original = self._original(operator, keys, args, kwargs)
-        replaced = self._by_operator[operator](*args, **kwargs).to(original.dtype)
-        return replaced.contiguous() if original.is_contiguous() else replaced
+        def original(*args: object, **kwargs: object) -> object:
+            # Not a redispatch: a remedy may pass tensors that need other keys than it was given.
+            with _C._ExcludeDispatchKeyGuard(self._keys):
+                return operator(*args, **kwargs)
+
+        return self._by_name[operator.name().removeprefix("aten::")](original)(*args, **kwargs)
+
+
+# Attention in the form that has every derivative. The public switch for it is process-wide.
+math_attention: Callable[..., Sequence[torch.Tensor]] = torch._scaled_dot_product_attention_math
 
 
 def generator_identity(generator: torch.Generator) -> int:

@@ -1,0 +1,58 @@
+"""What a row of the table is, and what its replacements share."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+
+import torch
+
+# An operator that returns one tensor, called with the arguments of its aten schema.
+Operator = Callable[..., torch.Tensor]
+
+
+class When(enum.Flag):
+    """The calls in which a row applies. `A | B` is either."""
+
+    BATCHED = enum.auto()  # Under `torch.vmap`.
+    BATCHED_DERIVATIVE = enum.auto()  # Under `torch.vmap`, with a derivative of any order.
+    HIGHER_ORDER = enum.auto()  # Any derivative but first-order reverse mode.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Remedy:
+    """In the calls `when`, `operator(*args)` becomes `replacement(original, *args)`.
+
+    `original` is the next row for that operator, or else torch's own, within which no row applies.
+    The replacement must not call its operator in any other way, and must draw what torch's draws.
+    It runs above autocast, autograd and `torch.func`, also where torch itself calls the operator,
+    as in a backward. Trailing arguments that have their default value are left out.
+    """
+
+    operator: str  # Its name in `torch.ops.aten`, as "embedding" or "sum.dim_IntList".
+    when: When
+    replacement: Callable[..., object]
+    reason: str
+    issue: str | None = None  # The address of torch's thread about it.
+    # For a higher-order row, a pattern for the names of the autograd nodes that it avoids. A row
+    # for an operator that only a backward calls has none: it serves a graph recorded without it.
+    nodes: str | None = None
+
+
+def precise(x: torch.Tensor) -> torch.Tensor:
+    """In at least 32 bits, in which torch's kernels accumulate."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def like_original(formula: Operator) -> Operator:
+    """A replacement that computes `formula`, for an operator that draws nothing.
+
+    The original still checks the arguments, updates statistics and decides the dtype.
+    """
+
+    def replacement(original: Operator, *args: object, **kwargs: object) -> torch.Tensor:
+        with torch.no_grad():
+            expected = original(*args, **kwargs)
+        result = formula(*args, **kwargs).to(expected.dtype)
+        return result.contiguous() if expected.is_contiguous() else result
+
+    return replacement
