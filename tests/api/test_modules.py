@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from modes import PAIRWISE, in_modes
 from support import assert_close, normal, tensor
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -43,16 +44,17 @@ def loss_of(apply, state):
     return lambda params, x: (apply(params, state, x)[0] ** 2).sum()
 
 
-def test_training_a_batch_norm_network_matches_torch():
+@in_modes(PAIRWISE)
+def test_training_a_batch_norm_network_matches_torch(mode):
     optax = pytest.importorskip("optax")
     net = batch_norm_net()
     before = copy.deepcopy(net.state_dict())
-    apply, params, state = wrap_module(net)
+    apply, params, state = mode.wrap_module(net)
     params = shifted(params)
     twin = holding(net, params)
     optimizer, reference = optax.sgd(0.05, 0.9), torch.optim.SGD(twin.parameters(), 0.05, 0.9)
 
-    @jax.jit
+    @mode.jit
     def step(params, state, moments, x):
         def loss(params):
             y, new_state = apply(params, state, x)
@@ -83,14 +85,14 @@ def test_training_a_batch_norm_network_matches_torch():
         lambda f: lambda x: jax.tree.map(lambda leaf: leaf[1], jax.vmap(f)(jnp.stack([-x, x]))),
     ],
 )
-@pytest.mark.parametrize("declared", [None, jax.ShapeDtypeStruct((5, 1), "float32")])
-def test_buffers_update_exactly_once(transform, declared, jit):
+@in_modes(PAIRWISE)
+def test_buffers_update_exactly_once(transform, mode):
     net, x = batch_norm_net(), normal(0, 5, 3)
-    apply, params, state = wrap_module(net, output_shapes=declared)
-    f = jit(transform(lambda x: apply(params, state, x)))
-    found = [f(x)[1], f(x)[1]]
+    apply, params, state = mode.wrap_module(net)
+    f = mode.jit(transform(lambda x: apply(params, state, x)))
+    found = [f(x)[1] for _ in range(3)]
     net(tensor(x))
-    assert_close(found, [dict(net.named_buffers())] * 2)
+    assert_close(found, [dict(net.named_buffers())] * 3)
 
 
 def test_state_carried_through_a_differentiated_scan():
@@ -164,14 +166,15 @@ MODULES = {
 }
 
 
+@in_modes(PAIRWISE)
 @pytest.mark.parametrize("name", MODULES)
-def test_two_calls_in_flight_an_ensemble_and_per_example_gradients(name):
+def test_two_calls_in_flight_an_ensemble_and_per_example_gradients(name, mode):
     net, x = MODULES[name](), normal(0, 4, 3)
-    apply, params, state = wrap_module(net)
+    apply, params, state = mode.wrap_module(net)
     loss, members = loss_of(apply, state), [shifted(params, 0.2), shifted(params, -0.4)]
     expected = [torch_grads(holding(net, member), x) for member in members]
-    both = jax.jit(jax.value_and_grad(lambda members: sum(loss(member, x) for member in members)))
-    assert_close([both(members)[1], both(members)[1]], [expected, expected], 1e-4)
+    both = mode.jit(jax.value_and_grad(lambda members: sum(loss(member, x) for member in members)))
+    assert_close([both(members)[1] for _ in range(3)], [expected] * 3, 1e-4)
 
     stack = lambda trees: jax.tree.map(
         lambda *leaves: np.stack([x.tolist() for x in leaves]), *trees
@@ -272,10 +275,10 @@ def test_a_buffer_that_first_changes_later_is_never_lost():
     assert apply(params, state, jnp.full(2, 200.0))[1]["outliers"] == 1
 
 
-def test_a_frozen_module_stays_unchanged_and_follows_torchs_weights(jit):
+def test_a_frozen_module_stays_unchanged_and_follows_torchs_weights(mode):
     net, x = batch_norm_net(), normal(0, 5, 3)
-    grad = jit(jax.grad(lambda x, f=torch2jax(net): (f(x) ** 2).sum()))
-    for _ in range(2):
+    grad = mode.jit(jax.grad(lambda x, f=mode.wrap(net): (f(x) ** 2).sum()))
+    for _ in range(3):
         before, twin, leaf = copy.deepcopy(net.state_dict()), copy.deepcopy(net), tensor(x, True)
         twin(leaf).square().sum().backward()
         assert_close(grad(x), leaf.grad, 1e-4)

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from modes import PAIRWISE, in_modes
 from support import Counted, assert_close, normal
 from torch_code import OldSine
 
@@ -61,8 +62,9 @@ def test_with_the_tape_off_it_runs_twice():
     assert counted.calls_in(lambda f=torch2jax(counted): jax.grad(f)(jnp.ones(()))) == 2
 
 
-def test_pullbacks_in_any_order_twice_or_never(any_limit):
-    f = torch2jax(torch.sin)
+@in_modes(PAIRWISE)
+def test_pullbacks_in_any_order_twice_or_never(any_limit, mode):
+    f = mode.jit(mode.wrap(torch.sin))
     xs = [normal(seed, 3) for seed in range(8)]
     pulls = [jax.vjp(f, x)[1] for x in xs]
     for index in (5, 0, 5, 7, 2):

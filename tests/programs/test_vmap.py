@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from modes import PAIRWISE, in_modes
 from support import Counted, assert_close, normal
 from torch_code import NewSine, OldSine
 
@@ -38,16 +39,17 @@ def test_any_in_axes_inside_and_outside_grad(sine, chunk_size):
         assert_close(jax.jit(lambda: everything(f))(), everything(g), 1e-4)
 
 
+@in_modes(PAIRWISE)
 @pytest.mark.parametrize("chunk_size", [None, 2])
 @pytest.mark.parametrize("sine", SINES)
-def test_nested(sine, chunk_size, jit):
+def test_nested(sine, chunk_size, mode):
     def outer(f):
         table = jax.vmap(jax.vmap(f, (None, 0)), (0, None))
         return jax.value_and_grad(lambda *args: jnp.sin(table(*args)).sum(), (0, 1))
 
     args = normal(0, 5, 2, 3), normal(1, 3, 3)
-    f = torch2jax(layer(SINES[sine]), chunk_size=chunk_size)
-    assert_close(jit(outer(f))(*args), outer(layer(jnp.sin))(*args), 1e-4)
+    f = mode.wrap(layer(SINES[sine]), chunk_size=chunk_size)
+    mode.assert_matches(outer(f), outer(layer(jnp.sin)), *args, tol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -82,16 +84,17 @@ def test_derivatives_of_a_function_that_takes_the_batch_itself(method):
         assert_close(transform(wrapped)(w, xs), transform(lambda w, x: jnp.sin(w * x).sum())(w, xs))
 
 
-def test_an_empty_batch():
-    f = torch2jax(layer(torch.sin))
-    grad = jax.grad(lambda w: jax.vmap(f, (None, 0))(w, jnp.zeros((0, 3))).sum())(normal(0, 2, 3))
-    assert_close(grad, np.zeros((2, 3)))
+@in_modes(PAIRWISE)
+def test_an_empty_batch(mode):
+    f = mode.wrap(layer(torch.sin))
+    grad = jax.grad(lambda w: jax.vmap(f, (None, 0))(w, jnp.zeros((0, 3))).sum())
+    mode.assert_matches(grad, np.zeros_like, normal(0, 2, 3))
 
 
-def test_integer_rows_and_constant_results():
-    f = jax.vmap(torch2jax(lambda x, i: (x.gather(0, i), x.argmax(), torch.ones(2))))
-    x, i = normal(0, 2, 3), jnp.array([[2], [0]])
-    assert_close(f(x, i), (jnp.take_along_axis(x, i, 1), x.argmax(1), np.ones((2, 2))))
+def test_integer_rows_and_constant_results(mode):
+    f = jax.vmap(mode.wrap(lambda x, i: (x.gather(0, i), x.argmax(), torch.ones(2))))
+    native = lambda x, i: (jnp.take_along_axis(x, i, 1), x.argmax(1), np.ones((2, 2)))
+    mode.assert_matches(f, native, normal(0, 2, 3), jnp.array([[2], [0]]))
 
 
 @pytest.mark.parametrize("use_torch_vjp", [True, False])
@@ -106,13 +109,13 @@ def test_derivatives_of_per_row_gradients_of_a_shared_weight(sine, use_torch_vjp
     assert_close(jit(penalties(f))(w), penalties(layer(jnp.sin))(w), 1e-3)
 
 
-def test_rows_of_a_loop_do_not_share_a_grad():
+def test_rows_of_a_loop_do_not_share_a_grad(mode):
     def inner_gradient(w, x):
         (w.requires_grad_() * x).sum().backward()
         return w.grad.clone()
 
-    xs = normal(0, 4, 3)
-    assert_close(jax.vmap(torch2jax(inner_gradient), (None, 0))(jnp.ones(3), xs), xs)
+    f = jax.vmap(mode.wrap(inner_gradient), (None, 0))
+    mode.assert_matches(f, lambda _, xs: xs, jnp.ones(3), normal(0, 4, 3))
 
 
 def test_code_that_asks_for_requires_grad_is_told_the_truth():

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from jax import ShapeDtypeStruct
+from modes import PAIRWISE, Mode, in_modes
 from support import assert_close, normal
 from torch_code import with_backward
 
@@ -21,7 +23,8 @@ from torch2jax import torch2jax
 pytestmark = pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU's memory")
 
-LARGE = 50_000
+LARGE = 50_000  # Above the default threshold, so that some tests run without lowering it.
+SCALAR = ShapeDtypeStruct((), "float32")
 ERRORS = (RuntimeError, ValueError)  # JAX's fast path turns a failed call into a ValueError.
 
 
@@ -42,34 +45,24 @@ WRITERS = [
 ]
 
 
-@pytest.mark.parametrize("declared", [None, lambda x: x], ids=["probed", "declared"])
-@pytest.mark.parametrize("size", [4, LARGE])
 @pytest.mark.parametrize(("writer", "value", "slope"), WRITERS)
-def test_writing_to_an_input_is_harmless(writer, value, slope, size, declared, jit):
-    x = normal(0, size)
-    before = np.array(x)
-    wrap = lambda: torch2jax(writer, output_shapes=declared)
-    plain, grad = jit(wrap()), jit(jax.value_and_grad(lambda x, f=wrap(): f(x).sum()))
-    scaled = torch2jax(
-        lambda x, c: writer(x) * c.item(), output_shapes=declared and (lambda x, _: x)
-    )
-    for _ in range(3):
-        assert_close(plain(x), value(before))
-        assert_close(grad(x)[1], slope(before))
-        assert_close(jax.vmap(scaled, (None, 0))(x, jnp.ones(2)), np.stack([value(before)] * 2))
-    assert_close(x, before, 0)
+def test_writing_to_an_input_is_harmless(writer, value, slope, mode):
+    x, wrap = normal(0, 4), lambda f: mode.wrap(f, lambda x, *_: x)
+    mode.assert_matches(wrap(writer), value, x)
+    total = jax.value_and_grad(lambda x, f=wrap(writer): f(x).sum())
+    mode.assert_matches(total, lambda x: (value(x).sum(), slope(x)), x)
+    rows = jax.vmap(wrap(lambda x, c: writer(x) * c.item()), (None, 0))
+    mode.assert_matches(rows, lambda x, c: c[:, None] * value(x), x, jnp.ones(2))
 
 
-@pytest.mark.parametrize("size", [4, LARGE])
-def test_a_backward_may_write_to_its_cotangent_and_saved_input(size):
-    f = torch2jax(with_backward(torch.square, lambda x, cotangent: cotangent.mul_(x.mul_(2))))
-    x, cotangent = normal(0, size), normal(1, size)
-    for _ in range(3):
+def test_a_backward_may_write_to_its_cotangent_and_saved_input(mode):
+    def pulls(f, x, cotangent):
         pull = jax.vjp(f, x)[1]
-        assert_close([pull(cotangent), pull(cotangent)], [2 * x * cotangent] * 2)
         rows = jax.vmap(lambda x: jax.vjp(f, x)[1](cotangent))(jnp.stack([x, x]))
-        assert_close(rows, jnp.stack([2 * x * cotangent] * 2))
-    assert_close([x, cotangent], [normal(0, size), normal(1, size)], 0)
+        return pull(cotangent), pull(cotangent), rows
+
+    f = mode.wrap(with_backward(torch.square, lambda x, cotangent: cotangent.mul_(x.mul_(2))))
+    mode.assert_matches(partial(pulls, f), partial(pulls, jnp.square), normal(0, 4), normal(1, 4))
 
 
 def rarely_writes(x):
@@ -92,10 +85,9 @@ def test_a_rare_write_under_grad_is_harmless():
     assert_close([grad(jnp.ones(2)), grad(jnp.array([200.0, 0]))], [np.ones(2), np.array([0, 1])])
 
 
-@pytest.mark.parametrize("size", [4, LARGE])
 @pytest.mark.parametrize("from_call", [0, 3])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.value_and_grad, jax.grad])
-def test_a_kept_input_keeps_its_values(size, from_call, transform):
+def test_a_kept_input_keeps_its_values(from_call, transform, mode):
     kept = {}
 
     def keeps(x):
@@ -103,8 +95,8 @@ def test_a_kept_input_keeps_its_values(size, from_call, transform):
             kept[int(x[0].item())] = x.detach()[1:]
         return x.sum()
 
-    f = torch2jax(keeps, use_torch_vjp=False)
-    g = jax.jit(lambda value: transform(f)(jnp.full(size, value) + 1))
+    f = mode.wrap(keeps, SCALAR, use_torch_vjp=False)
+    g = mode.jit(lambda value: transform(f)(jnp.full(4, value) + 1))
     for value in range(8):
         jax.block_until_ready(g(float(value)))
     assert sorted(kept) == list(range(from_call + 1, 9))
@@ -112,7 +104,7 @@ def test_a_kept_input_keeps_its_values(size, from_call, transform):
         assert (view == value).all()
 
 
-def test_an_input_that_a_failed_call_kept_stays_valid():
+def test_an_input_that_a_failed_call_kept_stays_valid(mode):
     kept = []
 
     def keeps_and_raises(x):
@@ -121,7 +113,7 @@ def test_an_input_that_a_failed_call_kept_stays_valid():
             raise KeyError
         return x.sum()
 
-    f = jax.jit(lambda value, f=torch2jax(keeps_and_raises): f(jnp.full(LARGE, value)))
+    f = mode.jit(lambda value, f=mode.wrap(keeps_and_raises, SCALAR): f(jnp.full(4, value)))
     f(1.0).block_until_ready()
     with pytest.raises(ERRORS, match="KeyError"):
         f(3.0).block_until_ready()
@@ -129,7 +121,7 @@ def test_an_input_that_a_failed_call_kept_stays_valid():
     assert (kept[0] == 3).all()
 
 
-@pytest.mark.parametrize("size", [3, LARGE])
+@in_modes([Mode(declared=False, large=large, jitted=False) for large in (False, True)])
 @pytest.mark.parametrize("transform", [lambda f: f, lambda f: lambda x: jax.vjp(f, x)[0]])
 @pytest.mark.parametrize(
     ("later", "message"),
@@ -143,12 +135,12 @@ def test_an_input_that_a_failed_call_kept_stays_valid():
         (lambda x: 1.0, r"output\['y'\] is of type float"),
     ],
 )
-def test_a_result_unlike_the_traced_one_is_named(later, message, size, transform):
-    f = transform(torch2jax(lambda x: {"y": later(x) if x[0] < 0 else x}))
-    f(jnp.ones(size))
+def test_a_result_unlike_the_traced_one_is_named(later, message, transform, mode):
+    f = transform(mode.wrap(lambda x: {"y": later(x) if x[0] < 0 else x}))
+    f(jnp.ones(3))
     with pytest.raises(ERRORS, match=message):
-        jax.block_until_ready(f(-jnp.ones(size)))
-    assert_close(f(jnp.ones(size)), np.ones(size))
+        jax.block_until_ready(f(-jnp.ones(3)))
+    assert_close(f(jnp.ones(3)), np.ones(3))
 
 
 @pytest.mark.parametrize(
@@ -160,29 +152,28 @@ def test_a_result_unlike_the_declared_one_is_named(declared):
         jax.block_until_ready(torch2jax(torch.sin, output_shapes=declared)(jnp.ones(3)))
 
 
+@in_modes(PAIRWISE)
 @pytest.mark.parametrize("transform", [lambda f: f, jax.vmap])
-def test_an_int64_that_does_not_fit_is_refused(transform):
-    f = transform(torch2jax(lambda x: x << 20))
+def test_an_int64_that_does_not_fit_is_refused(transform, mode):
+    f = mode.jit(transform(mode.wrap(lambda x: x << 20)))
     assert f(jnp.array([1])) == 2**20
     with pytest.raises(ERRORS, match="jax_enable_x64"):
         f(jnp.array([2**20])).block_until_ready()
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad, jax.vmap])
-@pytest.mark.parametrize("first", [True, False])
-def test_an_exception_arrives_whole_and_the_next_call_works(first, transform, jit):
+def test_an_exception_arrives_whole_and_the_next_call_works(transform, mode):
     def picky(x):
         if x.min() < 0:
             raise KeyError("négative input")
         return x.sum()
 
-    f = jit(transform(torch2jax(picky)))
-    expected = transform(jnp.sum)(jnp.ones(2))
-    if not first:
-        assert_close(f(jnp.ones(2)), expected)
-    with pytest.raises(ERRORS, match=r"(?s)KeyError: 'négative input'.*test_safety.py.*in picky"):
-        f(-jnp.ones(2)).block_until_ready()
-    assert_close(f(jnp.ones(2)), expected)
+    f = mode.jit(transform(mode.wrap(picky)))
+    message = r"(?s)KeyError: 'négative input'.*test_safety.py.*in picky"
+    for value in (1.0, 2.0, 3.0):
+        with pytest.raises(ERRORS, match=message):
+            f(jnp.full(2, -value)).block_until_ready()
+        assert_close(f(jnp.full(2, value)), transform(jnp.sum)(jnp.full(2, value)))
 
 
 def test_a_shared_module_is_right_across_threads_and_within_one_jit():
@@ -224,12 +215,11 @@ def modes():
     )
 
 
-@pytest.mark.parametrize("size", [2, 200])
 @pytest.mark.parametrize(
-    "mode",
+    "callers",
     [torch.no_grad, torch.inference_mode, lambda: torch.autocast(torch.empty(0).device.type)],
 )
-def test_the_callers_modes_and_the_functions_stay_apart(mode, size, jit):
+def test_the_callers_modes_and_the_functions_stay_apart(callers, mode):
     seen = set()
 
     def switches(x):
@@ -239,9 +229,9 @@ def test_the_callers_modes_and_the_functions_stay_apart(mode, size, jit):
         torch.set_autocast_enabled(x.device.type, True)
         return y
 
-    x, f = normal(0, size, size) / size, torch2jax(switches)
-    plain, grad = jit(f), jit(jax.grad(f))
-    for context in (mode, torch.enable_grad, mode):
+    x, f = normal(0, 2, 2), mode.wrap(switches, SCALAR)
+    plain, grad = mode.jit(f), mode.jit(jax.grad(f))
+    for context in (callers, torch.enable_grad, callers):
         with context():
             before = modes()
             assert_close([plain(x), grad(x)], jax.value_and_grad(lambda x: (x @ x).sum())(x), 1e-4)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from modes import PAIRWISE, in_modes
 from support import assert_close, normal
 from torch.utils.checkpoint import checkpoint
 
-from torch2jax import set_tape_limit, torch2jax, wrap_module
+from torch2jax import set_tape_limit, torch2jax
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
 
@@ -34,30 +35,33 @@ def any_tape(request):
     set_tape_limit(None)
 
 
+@in_modes(PAIRWISE)
 @pytest.mark.parametrize("name", DROPOUTS)
-def test_backward_sees_the_forwards_dropout_mask(name, any_tape, jit):
+def test_backward_sees_the_forwards_dropout_mask(name, any_tape, mode):
     # On ones, a dropout's value is its mask, and so is its gradient.
-    f = lambda x, wrapped=torch2jax(DROPOUTS[name]): wrapped(x, rng=KEY)
+    f = lambda x, wrapped=mode.wrap(DROPOUTS[name]): wrapped(x, rng=KEY)
     mask = f(ONES)
     assert 0 < (mask == 0).sum() < 64
     scanned = lambda x: jax.lax.scan(lambda c, _: (c, f(x)), 0, length=3)[1].mean(0)
-    for g in (f, jax.checkpoint(f), scanned):
-        y, pull = jax.vjp(jit(g), ONES)
-        assert_close([y, pull(ONES), pull(ONES), jax.jvp(jit(g), (ONES,), (ONES,))], [mask] * 5)
+    for g in map(mode.jit, (f, jax.checkpoint(f), scanned)):
+        y, pull = jax.vjp(g, ONES)
+        assert_close([y, pull(ONES), pull(ONES), jax.jvp(g, (ONES,), (ONES,))], [mask] * 5)
 
 
-def test_a_key_gives_plain_torchs_draw_and_leaves_its_generator():
+def test_a_key_gives_plain_torchs_draw_and_leaves_its_generator(mode):
     seeds = []
 
     def draw(x):
         seeds.append(torch.initial_seed())
         return dropout(x) + torch.randn(64), torch.randperm(9), torch.poisson(x), torch.rand_like(x)
 
-    before = torch.get_rng_state()
-    found = torch2jax(draw)(ONES, rng=KEY)
-    assert torch.equal(torch.get_rng_state(), before)
-    torch.manual_seed(seeds[-1])
-    assert_close(found, draw(torch.ones(64)), 0)
+    f = mode.jit(mode.wrap(draw))
+    for key in jax.random.split(KEY, 3):
+        before = torch.get_rng_state()
+        found = jax.block_until_ready(f(ONES, rng=key))
+        assert torch.equal(torch.get_rng_state(), before)
+        torch.manual_seed(seeds[-1])
+        assert_close(found, draw(torch.ones(64)), 0)
 
 
 def test_keys_differ_and_both_kinds_agree():
@@ -66,10 +70,11 @@ def test_keys_differ_and_both_kinds_agree():
     assert (f(ONES, rng=jax.random.key(1)) != f(ONES, rng=KEY)).any()
 
 
+@in_modes(PAIRWISE)
 @pytest.mark.parametrize("name", DROPOUTS)
-def test_vmap_over_keys_is_a_loop_and_one_key_is_shared(name, any_tape):
-    wrapped = torch2jax(DROPOUTS[name])
-    f = lambda x, key: wrapped(x, rng=key)
+def test_vmap_over_keys_is_a_loop_and_one_key_is_shared(name, any_tape, mode):
+    wrapped = mode.wrap(DROPOUTS[name])
+    f = mode.jit(lambda x, key: wrapped(x, rng=key))
     keys, rows = jax.random.split(KEY, 3), jnp.ones((3, 64))
     loop = jnp.stack([f(ONES, key) for key in keys])
     assert_close(jax.vmap(f, (None, 0))(ONES, keys), loop)
@@ -110,16 +115,15 @@ def test_a_function_that_seeds_itself_keeps_its_own_draw():
     assert_close(jax.grad(torch2jax(projection))(ONES), leaf.grad)
 
 
-@pytest.mark.parametrize("declared", [None, jax.ShapeDtypeStruct((64,), "float32")])
-def test_without_a_key_calls_draw_from_torch_and_never_merge(declared):
-    f = torch2jax(dropout, output_shapes=declared)
+def test_without_a_key_calls_draw_from_torch_and_never_merge(mode):
+    f = mode.wrap(dropout)
 
-    @jax.jit
+    @mode.jit
     def draws(x):
         looped = jax.lax.scan(lambda c, _: (c, f(x)), 0, length=2)[1]
         return jnp.stack([f(x), f(x), *looped, *jax.vmap(f)(jnp.stack([x, x]))])
 
-    assert len(np.unique(draws(ONES), axis=0)) == 6
+    assert len(np.unique(np.concatenate([draws(ONES) for _ in range(3)]), axis=0)) == 18
     torch.manual_seed(3)
     found = f(ONES)
     torch.manual_seed(3)
@@ -134,21 +138,21 @@ def test_rows_draw_independently_even_with_no_mapped_argument(jit):
         jax.block_until_ready(jax.vmap(lambda _: hidden(ONES))(jnp.arange(3)))
 
 
-@pytest.mark.parametrize("declared", [None, jax.ShapeDtypeStruct((8,), "float32")])
-def test_noise_beside_a_gradient_is_neither_redrawn_nor_hoisted(jit, declared):
-    noise = jit(torch2jax(lambda: torch.rand(8), output_shapes=declared))
-    y, pull = jax.vjp(jit(jax.checkpoint(lambda x: x * noise())), jnp.ones(8))
+def test_noise_beside_a_gradient_is_neither_redrawn_nor_hoisted(mode):
+    noise = mode.jit(mode.wrap(lambda: torch.rand(8)))
+    y, pull = jax.vjp(mode.jit(jax.checkpoint(lambda x: x * noise())), jnp.ones(8))
     assert_close(pull(jnp.ones(8)), y)
     steps = lambda x: jax.lax.scan(lambda c, _: (c, c * noise()), x, length=3)[1]
-    assert len(np.unique(jax.vjp(jit(steps), jnp.ones(8))[0], axis=0)) == 3
+    assert len(np.unique(jax.vjp(mode.jit(steps), jnp.ones(8))[0], axis=0)) == 3
 
 
-@pytest.mark.parametrize("declared", [None, jax.ShapeDtypeStruct((64,), "float32")])
 @pytest.mark.parametrize("transform", [jax.jacrev, jax.jacfwd])
-def test_differentiating_a_draw_without_a_key_is_refused(transform, declared, jit):
-    apply, params, state = wrap_module(torch.nn.Dropout(), output_shapes=declared)
-    with pytest.raises(RuntimeError, match=r"rng=.*\.eval\(\)"):
-        jax.block_until_ready(jit(transform(lambda x: apply(params, state, x)[0]))(ONES))
+def test_differentiating_a_draw_without_a_key_is_refused(transform, mode):
+    apply, params, state = mode.wrap_module(torch.nn.Dropout())
+    f = mode.jit(transform(lambda x: apply(params, state, x)[0]))
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match=r"rng=.*\.eval\(\)"):
+            jax.block_until_ready(f(ONES))
 
 
 def test_a_captured_generator_counts_as_a_draw():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from jax import ShapeDtypeStruct
+from modes import PAIRWISE, in_modes
 from support import Counted, assert_close, normal, tensor
 from torch_code import DTYPES, VIEWS
 
@@ -112,10 +113,16 @@ def test_no_arguments_and_no_results(jit):
     assert jit(torch2jax(lambda x: None))(jnp.ones(2)) is None
 
 
-@pytest.mark.parametrize("columns", [3, 30_000])
+@in_modes(PAIRWISE)
 @pytest.mark.parametrize("view", VIEWS)
-def test_any_view_crosses(view, columns):
-    z = normal(0, 2, columns) + 1j * normal(1, 2, columns)
+def test_any_view_crosses(view, mode):
+    z = normal(0, 2, 3) + 1j * normal(1, 2, 3)
+    mode.assert_matches(mode.wrap(VIEWS[view]), lambda z: VIEWS[view](tensor(z)), z, tol=0)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_any_view_of_a_wide_array_crosses(view):
+    z = normal(0, 2, 30_000) + 1j * normal(1, 2, 30_000)
     f = torch2jax(VIEWS[view])
     for _ in range(2):
         assert_close(f(z), VIEWS[view](tensor(z)), 0)
