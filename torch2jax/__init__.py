@@ -4,6 +4,7 @@ from torch2jax import _versions  # First, so that an unsupported version gets it
 
 # isort: split
 from torch2jax._api import legacy as _legacy
+from torch2jax._api import old_pickles as _old_pickles
 from torch2jax._api.check import check
 from torch2jax._api.function import torch2jax
 from torch2jax._api.legacy import Size, compile_and_import_module
@@ -36,3 +37,9 @@ __all__ = [
     "wrap_module",
     "wrap_torch_fn",
 ]
+
+# Pickle stores a function by its `__module__`, and only this one is sure to stay.
+_own = {name: globals()[name] for name in __all__ if name != "Size"}
+for _value in _own.values():
+    _value.__module__ = __name__
+_old_pickles.install(_own)

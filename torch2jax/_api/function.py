@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch2jax import _closures
+from torch2jax._api import pickling
 from torch2jax._api.legacy import function_in, options_from
 from torch2jax._api.wrapper import Wrapper
 from torch2jax._jax import jax_private
@@ -56,7 +57,17 @@ class WrappedFunction(Wrapper):
         found: Any = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
             found = getattr(found, name, None)
-        return self.__qualname__ if found is self else super().__reduce_ex__(protocol)
+        if found is self:
+            return self.__qualname__
+        fn, state = self._target.source, pickling.labels(vars(self))
+        if isinstance(self._target, Frozen):
+            fn, state["__submodules__"] = self._target.as_wrapped(), self._target.parts
+        return pickling.call_of(torch2jax, self._options, self._examples), (fn,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickling.labels(state))
+        if isinstance(self._target, Frozen):
+            self._target.follow(state["__submodules__"])
 
 
 def _with_rng(signature: inspect.Signature) -> inspect.Signature:

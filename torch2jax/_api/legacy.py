@@ -47,6 +47,7 @@ def with_positional_shapes(wrap: Callable[..., Any]) -> Callable[..., Any]:
         """`torch2jax`, with `output_shapes` as its second argument instead of examples."""
         return wrap(torch_fn, output_shapes=output_shapes, **keywords)
 
+    torch2jax_auto.__qualname__ = torch2jax_auto.__name__
     return torch2jax_auto
 
 

@@ -7,6 +7,7 @@ import jax
 import torch
 
 from torch2jax import _dtypes
+from torch2jax._api import pickling
 from torch2jax._api.legacy import options_from
 from torch2jax._api.wrapper import Wrapper
 from torch2jax._jax import jax_private
@@ -20,6 +21,8 @@ Arrays = dict[str, jax.Array]
 
 
 class Apply(Wrapper):
+    _target: Trainable
+
     def __init__(self, target: Trainable, examples: Sequence[Any], options: Options) -> None:
         super().__init__(target, examples, options)
         self.__name__ = self.__qualname__ = target.name
@@ -37,6 +40,12 @@ class Apply(Wrapper):
         values = _in_order(self._target.name, self._target.weights, params, state)
         operands = [v if isinstance(v, jax.Array) else as_operand(v, "a weight") for v in values]
         return flatten_call(operands, args, kwargs, rng)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        wrap = pickling.call_of(
+            wrap_module, self._options, self._examples, method=self._target.method, unpickling=True
+        )
+        return wrap, (self._target.as_wrapped(),), pickling.labels(vars(self))
 
 
 def _in_order(name: str, weights: Sequence[Weight], params: Any, state: Any) -> list[Any]:
@@ -106,6 +115,9 @@ def wrap_module(
     """
     _check_module(module, "wrap_module")
     target = Trainable(module, method)
+    # Stored pickles pass this keyword. Loading one must neither start JAX nor need its x64 flag.
+    if options.pop("unpickling", False):
+        return Apply(target, example_args, options_from(options))  # type: ignore[return-value]
     params: Arrays = {}
     state: Arrays = {}
     for weight in target.weights:

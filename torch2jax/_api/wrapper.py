@@ -27,9 +27,6 @@ class Wrapper:
         self._examples = Examples(target, examples, options.example_kw)
         self._signatures: dict[Any, Signature] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_signatures": {}}
-
     def __repr__(self) -> str:
         return f"<torch2jax {self._target.name}>"
 

@@ -139,5 +139,12 @@ class Examples:
         both = path[0].idx == 0 and spelling != by_position
         return f"argument {spelling} ({by_position})" if both else f"argument {spelling}"
 
+    def as_keywords(self) -> dict[str, object]:
+        """Keyword examples that mean the same as these. Pickles store them, so spellings last."""
+        return {
+            spelling: torch.empty(shape, dtype=dtype, device="meta") if value is None else value
+            for spelling, (shape, dtype, value) in self._by_path.items()
+        }
+
     def find(self, path: Any) -> Sample | None:
         return self._by_path.get(self._spelling(path))

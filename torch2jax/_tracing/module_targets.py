@@ -1,6 +1,8 @@
 """The two ways to wrap a module: with its weights supplied by JAX, or frozen in torch."""
 
 import contextlib
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ from torch2jax._runtime.input_guard import same_bits
 from torch2jax._torch import torch_private
 from torch2jax._tracing import trees
 from torch2jax._tracing.calling import Target, Weight
-from torch2jax._tracing.replicas import Replicas, slots_by_name
+from torch2jax._tracing.replicas import Replicas, Slot, duplicate, slots_by_name
 
 _NO_FAST_PATH = torch_private.no_attention_fast_path()
 # A frozen module up to this size runs once on copies, to see which parameters it writes to.
@@ -33,15 +35,29 @@ def weights_of(module: torch.nn.Module) -> list[Weight]:
     return weights
 
 
+def holding(module: torch.nn.Module, weights: Sequence[Weight]) -> torch.nn.Module:
+    """The module with the dtypes and `requires_grad` that `weights` recorded.
+
+    A copy of a module shares its parameters, which the user may have frozen or cast since.
+    """
+    swaps: dict[int, torch.Tensor] = {}
+    for weight in weights:
+        if not weight.is_buffer:
+            own, example = module.get_parameter(weight.name), weight.example
+            recorded = (weight.trainable, example.dtype, example.shape)
+            if (own.requires_grad, own.dtype, own.shape) != recorded:
+                swaps[id(own)] = torch.nn.Parameter(example.detach(), weight.trainable)
+    return duplicate(module, share_all_tensors=True, swaps=swaps) if swaps else module
+
+
 class _ModuleTarget(Target):
     def __init__(self, module: torch.nn.Module, method: str | None) -> None:
         if method is not None and not callable(getattr(module, method, None)):
             raise AttributeError(f"{type(module).__name__} has no method {method!r} to wrap.")
-        self._method = method or "__call__"
+        self.method, self._method = method, method or "__call__"
         self._tensors = weights_of(module)
-        self._slots = slots_by_name(module)
         aliases: dict[int, list[str]] = {}
-        for name, (table, key) in self._slots.items():
+        for name, (table, key) in slots_by_name(module.named_modules()).items():
             aliases.setdefault(id(table[key]), []).append(name)
         self._names = [aliases[id(weight.example)] for weight in self._tensors]
         self._replicas = Replicas(module, self._names)
@@ -61,12 +77,6 @@ class _ModuleTarget(Target):
         with _NO_FAST_PATH if self._has_attention else contextlib.nullcontext():
             return getattr(module, self._method)(*args, **kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_slots": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _slots=slots_by_name(state["source"]))
-
 
 class Trainable(_ModuleTarget):
     """Every parameter and buffer is an operand."""
@@ -75,6 +85,10 @@ class Trainable(_ModuleTarget):
         super().__init__(module, method)
         self.weights = self._tensors
         self._persistent = set(module.state_dict(keep_vars=True))
+
+    def as_wrapped(self) -> torch.nn.Module:
+        """A module to wrap for an equal target."""
+        return holding(self._replicas.template, self.weights)
 
     @property
     def identity(self) -> Any:
@@ -126,12 +140,26 @@ class Frozen(_ModuleTarget):
 
     def __init__(self, module: torch.nn.Module, method: str | None) -> None:
         super().__init__(module, method)
-        self._parts = list(module.modules())
+        self.parts = list(module.modules())
         self._copied: dict[Any, set[int]] = {}  # For each mode, the tensors to lend copies of.
+
+    def as_wrapped(self) -> Any:
+        """A module or method to wrap for an equal target, which must then `follow` these parts."""
+        template = self._replicas.template
+        return getattr(template, self.method) if self.method else template
+
+    def follow(self, parts: list[torch.nn.Module]) -> None:
+        """Read the weights and modes from these submodules, which may not be unpickled yet."""
+        self.parts, self.source = parts, parts[0]
+
+    @functools.cached_property
+    def _slots(self) -> dict[str, Slot]:
+        prefixes = [prefix for prefix, _ in self._replicas.template.named_modules()]
+        return slots_by_name(zip(prefixes, self.parts, strict=True))
 
     @property
     def variant(self) -> Any:
-        return tuple(part.training for part in self._parts)
+        return tuple(part.training for part in self.parts)
 
     @property
     def identity(self) -> Any:

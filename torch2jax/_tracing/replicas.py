@@ -9,7 +9,7 @@ import copy
 import functools
 import operator
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -32,11 +32,11 @@ _OPAQUE = (
 Slot = tuple[Any, Any]  # A table, and a key in it.
 
 
-def slots_by_name(module: torch.nn.Module) -> dict[str, Slot]:
+def slots_by_name(parts: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, Slot]:
     """Where each parameter and buffer is registered. A tied one has a slot for each name."""
     return {
         f"{prefix}.{key}".lstrip("."): (table, key)
-        for prefix, part in module.named_modules()
+        for prefix, part in parts
         for table in torch_private.module_tables(part)
         for key, tensor in table.items()
         if tensor is not None
@@ -61,8 +61,13 @@ def _reachable(module: torch.nn.Module) -> Iterator[Any]:
                 pending.append(vars(value))
 
 
-def duplicate(module: torch.nn.Module, share_all_tensors: bool) -> torch.nn.Module:
-    """A deep copy that shares the registered tensors, and whose closures see the copy."""
+def duplicate(
+    module: torch.nn.Module, share_all_tensors: bool, swaps: dict[int, torch.Tensor] | None = None
+) -> torch.nn.Module:
+    """A deep copy that shares the registered tensors, and whose closures see the copy.
+
+    `swaps` gives other tensors to stand in it, by the id of those that they replace.
+    """
     shared: dict[int, Any] = {id(t): t for t in (*module.parameters(), *module.buffers())}
     reachable = list(_reachable(module))
     copied = {
@@ -82,6 +87,7 @@ def duplicate(module: torch.nn.Module, share_all_tensors: bool) -> torch.nn.Modu
     for value in reachable:
         if isinstance(value, torch.Tensor) and (share_all_tensors or not value.is_leaf):
             shared[id(value)] = value
+    shared |= swaps or {}
     try:
         clone = copy.deepcopy(module, memo := dict(shared))
     except Exception:
@@ -143,7 +149,7 @@ class Replica:
     def __init__(self, template: torch.nn.Module, names: Sequence[Sequence[str]]) -> None:
         self.module = duplicate(template, share_all_tensors=True)
         self.parts = list(self.module.modules())
-        by_name = slots_by_name(self.module)
+        by_name = slots_by_name(self.module.named_modules())
         self._slots = [[by_name[name] for name in aliases] for aliases in names]
         tables: list[Any] = [vars(part) for part in self.parts]
         shared = set(map(id, _reachable(template)))
@@ -202,9 +208,6 @@ class Replicas:
     def __init__(self, module: torch.nn.Module, names: Sequence[Sequence[str]]) -> None:
         self.template, self._names = duplicate(module, share_all_tensors=False), names
         self._idle: list[Replica] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_idle": []}
 
     def borrow(self, tensors: Tensors, held: list[Any] | None) -> _Loan:
         """A replica that holds `tensors`, for as long as the loan or `held` lives."""
