@@ -1,13 +1,13 @@
-// The XLA custom call: hands its buffers to a `torch2jax._runtime.Runner`.
+// The XLA custom call: hands its buffers to a `torch2jax._runtime.runner.Runner`.
 #include <pybind11/pybind11.h>
 
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "copies.h"
-#include "openmp.h"
-#include "shortcut.h"
+#include "buffers.h"
+#include "native_path.h"
+#include "protected.h"
+#include "python.h"
 #include "tensors.h"
 #include "threads.h"
 #include "worker.h"
@@ -19,12 +19,10 @@ namespace {
 // Set once at import and never freed: XLA's threads may outlive the module.
 struct Python {
   Exchange exchange;
-  OpenMp openmp;
-  Modes modes;
+  NativePath native_path;
   py::dict runners;  // id -> weak reference to a Runner
   py::object interrupt_is_fatal;
-  py::object shortcut = Checked(PyUnicode_InternFromString("shortcut"));
-  py::object rerun = Checked(PyUnicode_InternFromString("rerun"));
+  py::object native_call = Checked(PyUnicode_InternFromString("native_call"));
 };
 const Python* python = nullptr;
 Worker* worker = nullptr;
@@ -36,112 +34,21 @@ struct Call {
   int64_t run;
   ffi::RemainingArgs args;
   ffi::RemainingRets rets;
-
-  ffi::AnyBuffer Input(size_t index) const { return args.get<ffi::AnyBuffer>(index).value(); }
-  ffi::AnyBuffer Output(size_t index) const { return *rets.get<ffi::AnyBuffer>(index).value(); }
-  py::object OutputTensor(size_t index) const {
-    return python->exchange.ToTensor(Output(index), device, nullptr);
-  }
 };
 
-py::object WithTraceback(const py::error_already_set& error) {
-  if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-  return error.value();
-}
-
-// `slowly(index, result)` writes a result whose bytes are not what XLA expects.
-template <typename Write>
-void WriteResults(const py::list& results, const Call& call, const Write& slowly) {
-  Copies copies;
-  for (size_t i = 0; i < call.rets.size(); ++i) {
-    const py::object result = results[i];
-    if (!python->exchange.TryWrite(result, call.Output(i), copies)) slowly(i, result);
+void Run(py::handle runner, const Call& call) {
+  const Buffers buffers(python->exchange, call.device, call.args, call.rets);
+  const py::object plan = Checked(PyObject_GetAttr(runner.ptr(), python->native_call.ptr()));
+  if (!plan.is_none() && buffers.OnCpu() && python->native_path.ThreadIsNeutral()) {
+    return python->native_path.Run(plan.ptr(), buffers);
   }
-  copies.Finish(python->openmp);
-}
-
-// `shortcut` is a `_runtime.Shortcut`.
-void RunPlain(py::handle runner, PyObject* shortcut, const py::list& inputs, const Call& call) {
-  const auto field = [shortcut](int index) { return PyTuple_GET_ITEM(shortcut, index); };
-  // The lock covers the writing too: a result may be a tensor that the next call overwrites.
-  python->modes.Guarded(field(3), field(4), [&] {
-    const py::object returned = InvokeWithAll(field(0), inputs);
-    Copies copy;
-    if (field(2) == Py_True && python->exchange.TryWrite(returned, call.Output(0), copy)) {
-      return copy.Finish(python->openmp);
-    }
-    WriteResults(Invoke(field(1), returned), call, [&](size_t i, auto result) {
-      runner.attr("write")(i, result, call.OutputTensor(i));
-    });
-  });
-}
-
-// `rerun` is a `_reruns.Rerun`. Returns whether it made the call.
-bool Rerun(PyObject* rerun, const Call& call) {
-  const auto field = [rerun](int index) { return py::handle(PyTuple_GET_ITEM(rerun, index)); };
-  py::list arguments;
-  arguments.append(call.ordinal);
-  Copies copies;
-  for (size_t i = field(1).cast<size_t>(); i < call.args.size(); ++i) {
-    arguments.append(python->exchange.ToTensor(call.Input(i), call.device, &copies));
-  }
-  copies.Finish(python->openmp);
-  py::object results;
-  python->modes.Guarded(field(3), field(4), [&] {
-    results = InvokeWithAll(field(0), arguments);
-    if (results.is_none()) return;
-    WriteResults(results, call, [&](size_t i, auto result) { field(2)(call.OutputTensor(i), result); });
-  });
-  return !results.is_none();
-}
-
-// Returns None, or the message of an error that the runner has already put into words.
-py::object Run(py::handle runner, const Call& call) {
-  const bool on_cpu = call.device.device_type == kDLCPU;
-  const bool is_neutral = on_cpu && python->modes.AreNeutral();
-  if (is_neutral) python->modes.AdoptThreadCount();
-  const py::object shortcut = Checked(PyObject_GetAttr(runner.ptr(), python->shortcut.ptr()));
-  const bool is_plain = is_neutral && !shortcut.is_none();
-  if (is_neutral && !is_plain) {
-    const py::object rerun = Checked(PyObject_GetAttr(runner.ptr(), python->rerun.ptr()));
-    if (!rerun.is_none() && Rerun(rerun.ptr(), call)) return py::none();
-  }
-
-  py::list inputs(call.args.size());
-  std::vector<size_t> lent;
-  Copies copies;
-  for (size_t i = 0; i < call.args.size(); ++i) {
-    const ffi::AnyBuffer buffer = call.Input(i);
-    Copies* copy = on_cpu && buffer.size_bytes() <= kCopyLimit ? &copies : nullptr;
-    PyList_SET_ITEM(inputs.ptr(), i,
-                    python->exchange.ToTensor(buffer, call.device, copy).release().ptr());
-    if (!copy) lent.push_back(i);
-  }
-  copies.Finish(python->openmp);
-  if (is_plain && lent.empty()) {
-    RunPlain(runner, shortcut.ptr(), inputs, call);
-    return py::none();
-  }
-
-  py::list shared;
-  for (const size_t index : lent) shared.append(index);
-  if (const py::object end = is_plain ? runner.attr("lend")(inputs, shared) : py::none();
-      !end.is_none()) {
-    try {
-      RunPlain(runner, shortcut.ptr(), inputs, call);
-    } catch (py::error_already_set& error) {
-      const py::object message = end(WithTraceback(error));
-      if (error.matches(PyExc_KeyboardInterrupt)) throw;
-      return message;
-    }
-    return end(py::none());
-  }
-
-  py::list outputs(call.rets.size());
-  for (size_t i = 0; i < call.rets.size(); ++i) outputs[i] = call.OutputTensor(i);
+  struct Lent {
+    py::object buffers;
+    ~Lent() { buffers.cast<Buffers&>().Expire(); }
+  } lent{py::cast(buffers, py::return_value_policy::copy)};
   const py::object stream =
-      on_cpu ? py::object(py::none()) : py::int_(reinterpret_cast<uintptr_t>(call.stream));
-  return runner.attr("run")(inputs, shared, outputs, call.ordinal, stream);
+      buffers.OnCpu() ? py::object(py::none()) : py::int_(reinterpret_cast<uintptr_t>(call.stream));
+  runner.attr("run")(lent.buffers, call.ordinal, stream);
 }
 
 ffi::Error Failure(std::string_view name, const std::string& problem) {
@@ -173,14 +80,13 @@ ffi::Error CallPython(const Call& call, uint64_t id, std::string_view name) {
                    "this executable calls a torch function that is unknown in this process. Torch "
                    "code is not serialized with it: wrap the function and compile again here.");
   }
-  py::object message;
   try {
-    message = Run(runner, call);
+    Run(runner, call);
+    return ffi::Error::Success();
   } catch (py::error_already_set& error) {
     if (error.matches(PyExc_KeyboardInterrupt)) throw;
-    message = runner.attr("describe")(WithTraceback(error));
+    return ffi::Error::Internal(py::str(runner.attr("describe")(WithTraceback(error))));
   }
-  return message.is_none() ? ffi::Error::Success() : ffi::Error::Internal(py::str(message));
 }
 
 ffi::Error EnterPython(const Call& call, uint64_t id, std::string_view name) {
@@ -238,20 +144,21 @@ XLA_FFI_DEFINE_HANDLER(kCuda, OnCuda,
 
 PYBIND11_MODULE(_native, module) {
   module.attr("JAXLIB_VERSION") = JAXLIB_VERSION;
-  module.attr("COPY_LIMIT") = kCopyLimit;
   module.attr("cpu_handler") = py::capsule(reinterpret_cast<void*>(kCpu));
   module.attr("cuda_handler") = py::capsule(reinterpret_cast<void*>(kCuda));
+  py::class_<Buffers>(module, "XlaBuffers")
+      .def("inputs", &Buffers::Inputs)
+      .def("uncopied", &Buffers::Uncopied)
+      .def("output", &Buffers::Output)
+      .def("try_write", &Buffers::TryWrite);
   module.def("initialize", [](py::handle tensor, py::handle is_zero_tensor, const std::string& library,
-                              py::handle modes, py::dict runners, py::object interrupt_is_fatal) {
-    python = new Python{Exchange(tensor, is_zero_tensor), OpenMp(library), Modes(modes), runners,
-                        interrupt_is_fatal};
-    worker = new Worker(python->openmp);
+                              py::handle hooks, py::dict runners, py::object interrupt_is_fatal) {
+    python = new Python{Exchange(tensor, is_zero_tensor), NativePath(hooks), runners, interrupt_is_fatal};
+    worker = new Worker(library);
   });
-  module.def("copy", [](py::handle output, py::handle result) {
-    Copies copy;
-    const bool possible = python->exchange.TryWrite(result, output, copy);
-    copy.Finish(python->openmp);
-    return possible;
+  module.def("protected", Protected);
+  module.def("checksum", [](py::handle tensor, size_t most_bytes) {
+    return python->exchange.Checksum(tensor, most_bytes);
   });
   module.def("refuse_calls", [] { Admission::closed_by = PyThread_get_thread_ident(); });
   module.def("seconds_idle", Admission::SecondsIdle);

@@ -4,23 +4,18 @@
 #include <dlpack.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <new>
 #include <stdexcept>
-#include <vector>
 
-#include "blocks.h"
-#include "copies.h"
-#include "shortcut.h"
+#include "python.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace torch2jax {
 
 namespace ffi = xla::ffi;
-namespace py = pybind11;
-
-// Up to this size, copying a CPU input is cheaper than checking what torch did with it.
-constexpr size_t kCopyLimit = 64 * 1024;
 
 inline DLDataType ToDLPack(ffi::DataType type) {
   using T = ffi::DataType;
@@ -58,17 +53,15 @@ class Exchange {
     }
   }
 
-  // A tensor on the buffer's memory or, with `copy`, on memory of its own that `copy` fills.
-  py::object ToTensor(const ffi::AnyBuffer& buffer, DLDevice device, Copies* copy) const {
+  // A tensor on the buffer's memory or, with `copy`, on a copy of it.
+  py::object ToTensor(const ffi::AnyBuffer& buffer, DLDevice device, bool copy) const {
     const DLDataType dtype = ToDLPack(buffer.element_type());
     const auto dims = buffer.dimensions();
     const size_t rank = dims.size();
     const size_t bytes = copy ? buffer.size_bytes() : 0;
     // One allocation holds the header, the shape, the strides and the copy.
-    const size_t header = Aligned(sizeof(DLManagedTensorVersioned) + 2 * rank * sizeof(int64_t));
-    const auto [block, owner] = Blocks::Allocate(header + bytes);
-
-    auto* managed = new (block) DLManagedTensorVersioned{};
+    const size_t header = sizeof(DLManagedTensorVersioned) + 2 * rank * sizeof(int64_t);
+    auto* managed = new (::operator new(header + kAlignment + bytes)) DLManagedTensorVersioned{};
     auto* shape = reinterpret_cast<int64_t*>(managed + 1);
     int64_t* strides = shape + rank;
     int64_t stride = 1;
@@ -79,13 +72,12 @@ class Exchange {
     }
     void* data = buffer.untyped_data();
     if (copy) {
-      char* start = block + header;
-      copy->Add({start, static_cast<const char*>(data), bytes});
-      data = start;
+      const uintptr_t end = reinterpret_cast<uintptr_t>(strides + rank);
+      data = reinterpret_cast<void*>((end + kAlignment - 1) / kAlignment * kAlignment);
+      if (bytes > 0) std::memcpy(data, buffer.untyped_data(), bytes);
     }
     managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
-    managed->manager_ctx = owner;
-    managed->deleter = [](DLManagedTensorVersioned* self) { Blocks::Free(self->manager_ctx); };
+    managed->deleter = [](DLManagedTensorVersioned* self) { ::operator delete(self); };
     managed->dl_tensor = {data, device, static_cast<int32_t>(rank), dtype, shape, strides, 0};
 
     void* tensor = nullptr;
@@ -95,31 +87,68 @@ class Exchange {
     return py::reinterpret_steal<py::object>(static_cast<PyObject*>(tensor));
   }
 
-  // Has `copies` write `value` to a CPU buffer, if that takes no more than moving runs of bytes.
-  bool TryWrite(py::handle value, const ffi::AnyBuffer& buffer, Copies& copies) const {
+  // Writes `value` to a CPU buffer, if it is small and its bytes are exactly what XLA expects.
+  bool TryWrite(py::handle value, const ffi::AnyBuffer& buffer) const {
     const DLDataType dtype = ToDLPack(buffer.element_type());
-    return TryWrite(value, static_cast<char*>(buffer.untyped_data()), dtype, buffer.dimensions(), copies);
+    const auto dims = buffer.dimensions();
+    DLTensor tensor;
+    // DLPack drops torch's conjugate and negative bits, so those go through `copy_`.
+    if (buffer.size_bytes() > kSerialCopyBytes || dtype.code == kDLComplex ||
+        !Describe(value, tensor) || tensor.dtype.code != dtype.code ||
+        tensor.dtype.bits != dtype.bits || tensor.dtype.lanes != 1 ||
+        static_cast<size_t>(tensor.ndim) != dims.size()) {
+      return false;
+    }
+    int64_t stride = 1;
+    for (size_t axis = dims.size(); axis-- > 0; stride *= dims[axis]) {
+      if (tensor.shape[axis] != dims[axis]) return false;
+      if (tensor.strides && dims[axis] != 1 && tensor.strides[axis] != stride) return false;
+    }
+    // A view of a tensor without memory has its offset for an address.
+    const bool may_lack_memory = reinterpret_cast<uintptr_t>(Start(tensor)) < kLargestOffset;
+    if (Is(is_neg_, value) || (may_lack_memory && Is(is_zero_, value))) return false;
+    if (stride > 0) std::memcpy(buffer.untyped_data(), Start(tensor), buffer.size_bytes());
+    return true;
   }
 
-  // The same, to a contiguous CPU tensor.
-  bool TryWrite(py::handle value, py::handle output, Copies& copies) const {
-    DLTensor target;
-    if (!Describe(output, target)) return false;
-    const std::vector<int64_t> shape(target.shape, target.shape + target.ndim);
-    return TryWrite(value, Start(target), target.dtype, shape, copies);
+  // Fletcher's checksum of a contiguous CPU tensor, or of about `most_bytes` of it, evenly spread.
+  uint64_t Checksum(py::handle value, size_t most_bytes) const {
+    DLTensor tensor;
+    if (!Describe(value, tensor)) return 0;
+    size_t bytes = tensor.dtype.bits / 8;
+    for (int axis = 0; axis < tensor.ndim; ++axis) bytes *= tensor.shape[axis];
+    uint64_t sums[kLine / 8] = {}, weighted[kLine / 8] = {};
+    const auto add = [&](const char* from, size_t count) {
+      uint64_t words[kLine / 8] = {};
+      std::memcpy(words, from, count);
+      for (size_t lane = 0; lane < kLine / 8; ++lane) {
+        // Without the shift, flipping the signs of two doubles would cancel.
+        weighted[lane] += sums[lane] += words[lane] ^ (words[lane] >> 32);
+      }
+    };
+    const size_t whole = bytes / kLine * kLine, step = (bytes / most_bytes | 1) * kLine;
+    for (size_t at = 0; at < whole; at += step) add(Start(tensor) + at, kLine);
+    add(Start(tensor) + whole, bytes - whole);
+    uint64_t total = 0;
+    for (size_t lane = 0; lane < kLine / 8; ++lane) {
+      total = (total * kOddMixer + sums[lane]) * kOddMixer + weighted[lane];
+    }
+    return total;
   }
 
  private:
-  // Shorter runs are left to torch, which transposes in blocks.
-  static constexpr size_t kLeastRun = 128;
+  static constexpr size_t kAlignment = 64, kLine = 64;
+  // A larger result is left to torch, which copies on all of its threads.
+  static constexpr size_t kSerialCopyBytes = 256 * 1024;
   static constexpr uintptr_t kLargestOffset = uintptr_t{1} << 44;
+  static constexpr uint64_t kOddMixer = 0x9E3779B97F4A7C15;
 
   static bool Is(py::handle question, py::handle value) {
     return Invoke(question, value).ptr() != Py_False;
   }
 
-  static char* Start(const DLTensor& tensor) {
-    return static_cast<char*>(tensor.data) + tensor.byte_offset;
+  static const char* Start(const DLTensor& tensor) {
+    return static_cast<const char*>(tensor.data) + tensor.byte_offset;
   }
 
   bool Describe(py::handle value, DLTensor& tensor) const {
@@ -129,36 +158,6 @@ class Exchange {
       return false;
     }
     return tensor.data != nullptr && tensor.device.device_type == kDLCPU;
-  }
-
-  bool TryWrite(py::handle value, char* target, DLDataType dtype, ffi::Span<const int64_t> dims,
-                Copies& copies) const {
-    DLTensor tensor;
-    // DLPack drops torch's conjugate and negative bits, so those go through `copy_`.
-    if (dtype.code == kDLComplex || !Describe(value, tensor) || tensor.dtype.code != dtype.code ||
-        tensor.dtype.bits != dtype.bits || tensor.dtype.lanes != 1 ||
-        static_cast<size_t>(tensor.ndim) != dims.size()) {
-      return false;
-    }
-    const size_t item = dtype.bits / 8;
-    Copy copy{target, Start(tensor), item};
-    size_t step = item;
-    for (size_t axis = dims.size(); axis-- > 0;) {
-      if (tensor.shape[axis] != dims[axis]) return false;
-      const size_t size = dims[axis], from_step = tensor.strides ? tensor.strides[axis] * item : step;
-      if (size == 1 || (copy.axes.empty() && from_step == step)) {
-        copy.run *= size;
-      } else {
-        copy.axes.push_back({size, from_step});
-      }
-      step *= size;
-    }
-    if (!copy.axes.empty() && copy.run < kLeastRun) return false;
-    // A view of a tensor without memory has its offset for an address.
-    const bool may_lack_memory = reinterpret_cast<uintptr_t>(copy.from) < kLargestOffset;
-    if (Is(is_neg_, value) || (may_lack_memory && Is(is_zero_, value))) return false;
-    copies.Add(std::move(copy));
-    return true;
   }
 
   PyTypeObject* tensor_type_;

@@ -4,6 +4,7 @@
 // are cores, they all sleep between operators instead of spinning, and each operator must wake them.
 #pragma once
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <array>
@@ -13,17 +14,44 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <string>
 #include <system_error>
 #include <thread>
 
-#include "openmp.h"
 #include "threads.h"
 
 namespace torch2jax {
 
+// Torch's own OpenMP runtime, looked up at import so that the handler links none.
+class OpenMp {
+ public:
+  // `library` is one of torch's, and already loaded.
+  explicit OpenMp(const std::string& library) {
+    void* torch = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    // LLVM's and Intel's runtimes would pause every thread's team, not just the caller's.
+    if (torch == nullptr || dlsym(torch, "__kmpc_fork_call")) return;
+    limit_ = reinterpret_cast<int (*)()>(dlsym(torch, "omp_get_max_threads"));
+    set_limit_ = reinterpret_cast<void (*)(int)>(dlsym(torch, "omp_set_num_threads"));
+    pause_ = reinterpret_cast<int (*)(int)>(dlsym(torch, "omp_pause_resource_all"));
+  }
+
+  // Ends the threads of this thread's team. Its next parallel work starts new ones.
+  void ReleaseTeam() const {
+    if (!limit_ || !set_limit_ || !pause_) return;
+    const int limit = limit_();  // Pausing forgets it.
+    pause_(/*omp_pause_soft=*/1);
+    set_limit_(limit);
+  }
+
+ private:
+  int (*limit_)() = nullptr;
+  void (*set_limit_)(int) = nullptr;
+  int (*pause_)(int) = nullptr;
+};
+
 class Worker {
  public:
-  explicit Worker(const OpenMp& openmp) : openmp_(openmp) {}
+  explicit Worker(const std::string& torch_library) : openmp_(torch_library) {}
 
   // Runs `call` of the program `id` on this thread or on the worker, and waits for it.
   template <typename Call>
@@ -110,7 +138,7 @@ class Worker {
     }
   }
 
-  const OpenMp& openmp_;
+  const OpenMp openmp_;
   const pid_t process_ = getpid();
   std::array<Pace, 4096> paces_{};
   std::atomic<double> follow_until_{0};

@@ -3,6 +3,7 @@
 from torch2jax import _versions  # First, so that an unsupported version gets its message.
 
 # isort: split
+from torch2jax import _optimizations
 from torch2jax._api import legacy as _legacy
 from torch2jax._api import old_pickles as _old_pickles
 from torch2jax._api.check import check
@@ -14,6 +15,8 @@ from torch2jax._programs.tape import set_tape_limit
 from torch2jax._tracing.convert import dtype_t2j, j2t, t2j, tree_j2t, tree_t2j
 
 __version__ = _versions.OWN
+
+_optimizations.install()
 
 torch2jax_with_vjp = torch2jax_without_vjp = wrap_torch_fn = torch2jax
 torch2jax_auto = _legacy.with_positional_shapes(torch2jax)

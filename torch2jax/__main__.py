@@ -2,7 +2,6 @@
 
 import platform
 import sys
-from typing import Any
 
 import jax
 import jaxlib
@@ -10,11 +9,12 @@ import numpy as np
 import torch
 
 from torch2jax import __version__, _native, torch2jax
+from torch2jax._settings import THRESHOLDS
 
 
-def _self_test(device: Any) -> None:
+def _self_test(device: jax.Device) -> None:
     f = torch2jax(lambda x: (x * x.sin()).sum())
-    x = np.linspace(-1, 1, 2 * _native.COPY_LIMIT, dtype=np.float32).reshape(2, -1)
+    x = np.linspace(-1, 1, 2 * THRESHOLDS.copied_input_bytes, dtype=np.float32).reshape(2, -1)
     with jax.default_device(device):
         step = jax.jit(jax.vmap(jax.value_and_grad(f)))
         for _ in range(2):  # The second call shares its input.

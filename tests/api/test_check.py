@@ -51,7 +51,7 @@ def test_an_impure_function_fails():
 
 def test_a_missing_derivative_is_reported_not_raised():
     square = with_backward(torch.square, lambda x, c: through_numpy(2 * x * c))
-    found = lines(check(torch2jax(square), jnp.ones(3)))
+    found = lines(check(torch2jax(square), jnp.ones(5000)))
     assert found["gradient"].startswith("ok") and "cannot itself be" in found["forward mode"]
 
 

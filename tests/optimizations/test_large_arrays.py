@@ -154,7 +154,7 @@ def train(loss, steps=3, jit=jax.jit):
 @needs_new_torch
 def test_a_training_step_does_not_copy_large_weights(jit):
     addresses = []
-    loss = wide(lambda weight: addresses.append(torch_private.unwrap(weight).data_ptr()))
+    loss = wide(lambda weight: addresses.append(torch.func.debug_unwrap(weight).data_ptr()))
     _, weight = train(loss, jit=jit)
     assert addresses[-1] == weight.unsafe_buffer_pointer()
 

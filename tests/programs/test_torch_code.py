@@ -168,9 +168,9 @@ OPAQUE_CUBES = {
     [
         lambda f: jax.grad(jax.grad(f)),
         jax.hessian,
-        jax.jacfwd,
+        lambda f: jax.jacfwd(jax.jacfwd(f)),
+        lambda f: jax.grad(jax.jacfwd(f)),
         lambda f: lambda x: jax.jvp(jax.grad(f), (x,), (x,)),
-        lambda f: lambda x: jax.vmap(jax.jacfwd(f))(x[None]),
     ],
 )
 def test_a_derivative_that_torch_cannot_give_is_an_error(name, transform):
@@ -178,6 +178,34 @@ def test_a_derivative_that_torch_cannot_give_is_an_error(name, transform):
     assert jax.grad(f)(x) == 16
     with pytest.raises(RuntimeError, match=f"backward of {name.split()[0]}.* cannot itself be"):
         transform(f)(x)
+
+
+@pytest.mark.parametrize("name", OPAQUE_CUBES)
+def test_forward_mode_works_wherever_the_gradient_does(name, jit):
+    def everything(f):
+        def run(xs):
+            by_rows = jax.jvp(jax.vmap(f), (xs,), (xs,))
+            return jax.jvp(f, (xs[0],), (xs[1],)), jax.vmap(jax.jacfwd(f))(xs), by_rows
+
+        return run
+
+    ours = jit(everything(torch2jax(lambda x: OPAQUE_CUBES[name](x) * x.sum())))
+    for seed in range(3):
+        xs = normal(seed, 2, 3)
+        assert_close(ours(xs), everything(lambda x: x**3 * x.sum())(xs), 1e-4)
+
+
+def test_forward_mode_by_pulls_with_complex_numbers(x64):
+    opaque = with_backward(torch.sin, lambda z, c: through_numpy((c * z.cos().conj()).clone()))
+    z, t = (normal(seed, 3) + 1j * normal(seed + 1, 3) for seed in (0, 2))
+    found = jax.jvp(torch2jax(lambda z: (opaque(z) * z.conj(), opaque(z).abs())), (z,), (t,))
+    assert_close(found, jax.jvp(lambda z: (jnp.sin(z) * z.conj(), abs(jnp.sin(z))), (z,), (t,)))
+
+
+def test_forward_mode_by_too_many_pulls_names_the_cost():
+    x = jnp.ones(5000)
+    with pytest.raises(RuntimeError, match=r"5,000 passes, and the most is 4,096"):
+        jax.block_until_ready(jax.jvp(torch2jax(OnceCube.apply), (x,), (x,)))
 
 
 def test_a_slope_that_is_zero_by_coincidence_hides_nothing():
@@ -266,23 +294,23 @@ def test_anomaly_mode_names_the_operation_that_made_a_nan():
         f(-jnp.ones((2, 3)))
 
 
-def test_a_hook_that_leaves_autograd_is_refused_in_forward_mode():
+def test_a_hook_that_leaves_autograd_loses_nothing_in_forward_mode():
     def hooked(x):
         y = x**3
-        if y.requires_grad:
+        if y.requires_grad and x[0] > 1:
             y.register_hook(through_numpy)
         return y + x * x
 
-    with pytest.raises(RuntimeError, match="a hook or a backward in it cannot itself be"):
-        jax.jacfwd(torch2jax(hooked))(jnp.ones(2))
+    f = jax.jacfwd(torch2jax(hooked))
+    for x in (jnp.ones(2), jnp.ones(2), jnp.full(2, 2.0)):
+        assert_close(f(x), jnp.diag(3 * x**2 + 2 * x))
 
 
 def test_a_lost_part_is_found_also_when_the_first_call_hides_it():
     backward = lambda x, c: c + 3 * x * x * through_numpy(c)
     f = jax.jacfwd(torch2jax(with_backward(lambda x: x + x**3, backward)))
     assert f(jnp.float32(0)) == 1
-    with pytest.raises(RuntimeError, match="cannot itself be differentiated"):
-        f(jnp.float32(2))
+    assert f(jnp.float32(2)) == 13
 
 
 @pytest.mark.parametrize("custom", [False, True])

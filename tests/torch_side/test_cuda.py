@@ -4,10 +4,8 @@ A race shows only while one side is slow, so these tests warm up first (a first 
 waits), keep one side busy, and give each call new values that stale memory cannot match.
 """
 
-import contextlib
 import ctypes
 import functools
-import threading
 import types
 import warnings
 
@@ -21,9 +19,7 @@ from jax.sharding import PartitionSpec as P
 from support import Counted, assert_close, normal, run_script, tensor
 
 from torch2jax import FallbackWarning, j2t, set_tape_limit, t2j, torch2jax, wrap_module
-from torch2jax._runtime import runner as _runtime
-from torch2jax._torch import cuda as _cuda
-from torch2jax._torch import randomness as _random
+from torch2jax._torch.devices import Cuda
 from torch2jax._tracing import convert as _convert
 
 cuda = pytest.mark.cuda
@@ -510,85 +506,10 @@ def test_two_gpus_share_a_module_with_collectives_between_its_calls():
 # The same logic without a GPU
 
 
-@pytest.fixture
-def log(monkeypatch):
-    """Sends calls on the CPU down the CUDA path, and lists what they ask of the streams."""
-    entries = []
-
-    def stream(name):
-        return types.SimpleNamespace(
-            name=name,
-            wait_stream=lambda other: entries.append(f"{name} waits for {other.name}"),
-            synchronize=lambda: entries.append(f"host waits for {name}"),
-        )
-
-    @contextlib.contextmanager
-    def use(chosen):
-        entries.append(f"enter {chosen.name}")
-        try:
-            yield
-        finally:
-            entries.append(f"leave {chosen.name}")
-
-    default, run = stream("default"), _runtime.Runner.run
-    stand_in = types.SimpleNamespace(
-        ExternalStream=lambda *_: stream("xla"),
-        default_stream=lambda *_: default,
-        current_stream=lambda *_: default,
-        device=lambda _: contextlib.nullcontext(),
-        stream=use,
-    )
-    monkeypatch.setattr(_cuda, "torch", types.SimpleNamespace(cuda=stand_in))
-    monkeypatch.setattr(_cuda, "device", lambda _: torch.device("cpu"))
-    monkeypatch.setattr(_runtime, "_shortcut", lambda *_: None)
-    monkeypatch.setattr(_runtime.Runner, "run", lambda *args: run(*args[:-1], 1))
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield entries
-
-
-ONE_CALL = [
-    "enter default",
-    "default waits for xla",
-    "call",
-    "xla waits for default",
-    "leave default",
-]
-
-
-def test_a_call_lies_between_two_stream_waits_and_the_host_waits_for_none(log, jit):
-    wrapped = torch2jax(lambda x: log.append("call") or x + 1, output_shapes=lambda x: x)
-    assert_close(jit(wrapped)(jnp.zeros(3)), np.ones(3))
-    assert log == ONE_CALL
-
-
-def test_xla_waits_for_torch_also_when_the_function_raised(log):
-    wrapped = torch2jax(lambda x: log.append("call") or 1 / 0, output_shapes=lambda x: x)
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        wrapped(jnp.zeros(3)).block_until_ready()
-    assert log == ONE_CALL
-
-
-def test_on_many_devices_the_host_waits_for_collectives_before_it_takes_the_lock(log):
-    class Lock:
-        def __enter__(self):
-            log.append("lock")
-
-        def __exit__(self, *_):
-            pass
-
-    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("rows",))
-    wrapped = torch2jax(lambda x: x + 1, output_shapes=lambda x: x, lock=Lock())
-    sharded = jax.shard_map(wrapped, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
-    assert_close(jax.jit(sharded)(np.zeros(4, np.float32)), np.ones(4))
-    steps = [entry for entry in log if entry in ("host waits for xla", "lock")]
-    assert sorted(steps) == ["host waits for xla"] * 2 + ["lock"] * 2
-    assert (steps[0], steps[-1]) == ("host waits for xla", "lock")
-
-
 def test_a_gpu_that_torch_lacks_is_named_with_the_remedy():
     count = torch.cuda.device_count()
     with pytest.raises(RuntimeError, match=f"on GPU {count}.*sees {count} GPUs.*JAX_PLATFORMS"):
-        _cuda.device(count)
+        Cuda(count)
 
 
 def test_tracing_for_a_gpu_that_torch_lacks_names_the_remedy(monkeypatch):
@@ -596,28 +517,6 @@ def test_tracing_for_a_gpu_that_torch_lacks_names_the_remedy(monkeypatch):
     monkeypatch.setattr(_convert, "default_device", lambda: gpu)
     with pytest.raises(RuntimeError, match="Install a CUDA build of torch"):
         jax.eval_shape(torch2jax(torch.sin), jax.ShapeDtypeStruct((3,), jnp.float32))
-
-
-def test_a_backward_still_sees_the_default_device():
-    """On a GPU it is a torch function mode, which `torch.autograd.grad` switches off."""
-    modes = {}
-
-    class Watched(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            modes["forward"] = torch._C._len_torch_function_stack()
-            return 2 * x
-
-        @staticmethod
-        def backward(ctx, cotangent):
-            modes["backward"] = torch._C._len_torch_function_stack()
-            return 2 * cotangent
-
-    wrapped = torch2jax(lambda x: Watched.apply(x).sum(), use_torch_vjp=False)
-    x = jnp.ones(3).block_until_ready()
-    with torch.device("cpu"):  # The bridge answers a caller's mode with the call's own device.
-        assert_close(jax.jit(jax.grad(wrapped))(x), np.full(3, 2.0))
-    assert modes["forward"] and modes["backward"]
 
 
 @pytest.mark.parametrize(
@@ -655,95 +554,3 @@ def test_running_out_of_memory_empties_the_tape_and_tries_again():
     counted.calls = 0
     assert_close(pullback(x), x * jnp.cos(x))
     assert counted.calls == 1
-
-
-class Philox:
-    """A CUDA generator's state: a seed, and an offset that each draw advances."""
-
-    def __init__(self):
-        self.seed, self.offset = 7, 40
-
-    def draw(self):
-        self.offset += 4
-        return self.get_state()
-
-    def manual_seed(self, seed):
-        self.seed, self.offset = seed, 0
-        return self
-
-    def get_offset(self):
-        return self.offset
-
-    def get_state(self):
-        return self.seed, self.offset
-
-    def set_state(self, state):
-        self.seed, self.offset = state
-
-
-@pytest.fixture
-def philox(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "default_generators", (Philox(),))
-    return torch.cuda.default_generators[0]
-
-
-watch_gpu = functools.partial(_random.Draws, torch.device("cuda", 0))
-
-
-def test_a_key_decides_the_devices_draws_and_its_generator_is_put_back(philox):
-    before, drawn = philox.get_state(), []
-    for key in ([0, 1], [0, 2], [0, 1]):
-        with watch_gpu(seeded=True) as draws:
-            draws.seed(key)
-            drawn.append(philox.draw())
-        assert draws.happened and philox.get_state() == before
-    assert drawn[0] == drawn[2] != drawn[1]
-
-
-def test_the_devices_generator_is_put_back_after_an_exception(philox):
-    before = philox.get_state()
-    with pytest.raises(ZeroDivisionError), watch_gpu(seeded=True) as draws:
-        draws.seed([1])
-        raise ZeroDivisionError
-    assert philox.get_state() == before
-
-
-def test_a_refused_draw_on_the_device_raises_and_leaves_no_trace(philox):
-    before = philox.get_state()
-    with pytest.raises(RuntimeError, match="no key"), watch_gpu(seeded=False, refusal="no key"):
-        philox.draw()
-    assert philox.get_state() == before
-
-
-def test_a_backward_draws_on_from_where_its_forward_ended(philox):
-    with watch_gpu(seeded=True) as draws:
-        draws.seed([1])
-        philox.draw()
-        snapshot, expected = draws.snapshot(), philox.draw()
-    with watch_gpu(seeded=True) as draws:
-        draws.resume(snapshot)
-        assert philox.draw() == expected
-
-
-def test_resuming_is_not_a_draw(philox):
-    with watch_gpu(seeded=True) as draws:
-        draws.seed([1])
-        snapshot = draws.snapshot()
-    with watch_gpu(seeded=True) as draws:
-        draws.resume(snapshot)
-    assert not draws.happened
-
-
-def test_seeded_calls_take_turns_at_the_devices_generator(philox):
-    entered = threading.Event()
-
-    def other_call():
-        with watch_gpu(seeded=True):
-            entered.set()
-
-    thread = threading.Thread(target=other_call)
-    with watch_gpu(seeded=True):
-        thread.start()
-        assert not entered.wait(0.2)
-    thread.join(10)
-    assert entered.is_set()

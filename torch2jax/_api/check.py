@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from torch2jax import _dtypes, _errors, _native
+from torch2jax import _dtypes, _errors
 from torch2jax._api.wrapper import Wrapper
 from torch2jax._jax import primitive
-from torch2jax._programs import user_function
-from torch2jax._programs.program import Attempt, Program, Route, Run, pick, replaced
-from torch2jax._programs.user_function import Function
+from torch2jax._programs.program import Attempt, Program, Run, pick, replaced
+from torch2jax._programs.records import Strategy
+from torch2jax._programs.user_function import UserFunction
+from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import randomness, thread_state
+from torch2jax._torch.devices import device_for
 from torch2jax._tracing import probe
 from torch2jax._tracing.convert import j2t
+from torch2jax._tracing.signature import build
 
 Arrays = Sequence[Any]
 
@@ -68,7 +71,9 @@ def check(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     call = f._flatten(*args, **kwargs)
     if any(isinstance(operand, jax.core.Tracer) for operand in call.operands):
         raise RuntimeError("check needs concrete arguments. Call it outside jit, grad and vmap.")
-    signature = f._signature(call)
+    # A signature of its own, so that the report does not depend on what earlier calls have taught.
+    signature = build(f._target, f._options, f._examples, call)
+    signature.function.source = None  # Nor does it use up the function's one warning.
     comparison = _Comparison(signature.function, signature.executables, call.operands)
     steps = {
         "value": comparison.value,
@@ -96,7 +101,7 @@ def check(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 class _Comparison:
     """Each step returns whether it passed, or None if it does not apply, and a remark."""
 
-    def __init__(self, function: Function, programs: Any, operands: Arrays) -> None:
+    def __init__(self, function: UserFunction, programs: Any, operands: Arrays) -> None:
         self.function, self.programs = function, programs
         self.operands = [jnp.asarray(operand) for operand in operands]
         self.before = [np.asarray(operand).tobytes() for operand in self.operands]
@@ -116,19 +121,22 @@ class _Comparison:
         """The results or, given cotangents, the gradients, by ordinary torch on copies."""
         function = self.function
         tensors = [j2t(operand) for operand in operands]
-        device = probe.device_of(operands)
-        with (
-            thread_state.lock_for(function.options.lock),
-            thread_state.Neutral(device),
-            randomness.Draws(device, seeded=function.seeded) as draws,
-        ):
+        device = device_for(probe.device_of(operands))
+
+        def run(undo: thread_state.Undo) -> list[Any]:
+            device.enter(undo)
+            thread_state.make_neutral(undo)
+            device.make_default()
+            draws = randomness.Draws(device, seeded=function.seeded)
+            draws.install(undo)
             if function.seeded:
                 draws.seed(tensors.pop().tolist())
-            function.widen(tensors)
             leaves = [tensor.requires_grad_() for tensor in pick(tensors, self.wrt)]
-            with user_function.autocast(function.options, device):
-                run = Run(Attempt(device), Route(), held=[])
-                results = function.flat.call([tensor.clone() for tensor in tensors], run)
+            strategy = Strategy(autograd=True)
+            run = Run(Attempt(device, strategy, False, False), strategy, held=[])
+            results: list[Any] = [
+                *function.call_user_code(function.flat.call, run, [*map(torch.clone, tensors)])
+            ]
             if cotangents is None:
                 return results
             pairs = zip(pick(results, self.of), cotangents, strict=True)
@@ -136,6 +144,9 @@ class _Comparison:
             if not total.requires_grad:  # type: ignore[union-attr]
                 return [torch.zeros_like(leaf) for leaf in leaves]
             return [g.conj() for g in torch.autograd.grad(total, leaves, materialize_grads=True)]  # type: ignore[arg-type]
+
+        locks = thread_state.locks_for(function.options.lock) + device.generator_locks
+        return thread_state.protected(locks, run)
 
     @functools.cached_property
     def _cotangents(self) -> Arrays:
@@ -156,15 +167,15 @@ class _Comparison:
         return next(p for p in reversed(self.programs) if repr(p).startswith(f"{label}("))
 
     def _engine(self, program: Program) -> str:
-        habits = self.function.habits
-        if not (program.plan.route and program.plan.route.autograd):
+        traits = self.function.traits
+        if not program.history.last_strategy.autograd:
             return "torch.func.vjp"
         if not self.function.options.use_torch_vjp:
             return "torch.autograd.grad, as use_torch_vjp=False asks"
-        if habits.compiled:
+        if traits.calls_compiled_code:
             return "torch.autograd.grad, which keeps compiled code compiled"
-        if habits.why_autograd:
-            return f"torch.autograd.grad, since torch.func.vjp failed ({habits.why_autograd})"
+        if traits.why_autograd:
+            return f"torch.autograd.grad, since torch.func.vjp failed ({traits.why_autograd})"
         return "torch.autograd.grad, which can check a custom backward"
 
     def _not_comparable(self, derivative: bool) -> tuple[None, str] | None:
@@ -191,7 +202,10 @@ class _Comparison:
         tangents = _noise(pick(self.function.inputs, self.wrt), seed=1)
         moved = jax.jvp(self._moving, pick(self.operands, self.wrt), list(tangents))[1]
         found, expected = _products(self._cotangents, moved), _products(self._gradients, tangents)
-        route = self._engine(self._latest("jvp"))
+        program = self._latest("jvp")
+        route = self._engine(program)
+        if program.history.last_strategy.by_pulls:
+            route += ", with one backward pass for each number in the result"
         return self._compare(
             [found.sum()], [expected.sum()], route, float(np.linalg.norm(expected))
         )
@@ -207,13 +221,14 @@ class _Comparison:
         found = batched(*map(jnp.stack, zip(*rows, strict=True)))
         plain = [self._plain(replaced(self.operands, mapped, row)) for row in rows]
         expected = [torch.stack(column) for column in zip(*plain, strict=True)]
-        plan, method = self._latest("vmap").plan, self.function.options.vmap_method
+        history, method = self._latest("vmap").history, self.function.options.vmap_method
         if method != "auto":
             how = "looped" if method == "sequential" else "batched"
             route = f"{how}, as vmap_method={method!r} asks"
-        elif plan.route and plan.route.loops:
-            why = f"torch.vmap failed ({plan.why_loop})" if plan.why_loop else "it is compiled"
-            route = f"looped, since {why}"
+        elif history.last_strategy.loops:
+            route = (
+                f"looped, since torch.vmap cannot run it ({history.why_loop or 'it failed once'})"
+            )
         else:
             route = "batched by torch.vmap"
         return self._compare(found, expected, route)
@@ -226,13 +241,13 @@ class _Comparison:
             on_cpu = probe.device_of([operand]).type == "cpu"
             if function.options.copy_inputs:
                 reason = "copied, as copy_inputs=True asks"
-            elif index in function.habits.writes:
+            elif index in function.traits.written_inputs | function.updated_inputs:
                 reason = "copied, since the function writes to it"
-            elif index in function.plan.copied:
-                reason = f"copied, since {function.plan.copied[index]}"
+            elif index in function.history.kept_inputs:
+                reason = "copied, since the function keeps it"
             elif index in function.widened:
                 reason = "copied, to widen it"
-            elif on_cpu and operand.nbytes <= _native.COPY_LIMIT:
+            elif on_cpu and operand.nbytes <= THRESHOLDS.copied_input_bytes:
                 reason = "copied, which at that size is faster than sharing"
             else:
                 reason = "shared"

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from torch2jax import _errors
-from torch2jax._jax import jax_private, per_shard, primitive, sharding
+from torch2jax._jax import jax_private, lowering, per_shard, primitive, sharding
 from torch2jax._options import Options
 from torch2jax._runtime.runner import Runner
-from torch2jax._torch import thread_state
 from torch2jax._tracing import trees
 from torch2jax._tracing.arguments import Call, Examples
 from torch2jax._tracing.calling import Target
@@ -34,7 +33,7 @@ class Wrapper:
 
     def _run(self, call: Call) -> tuple[Any, dict[int, Any]]:
         """The result, and the new values of the weights that the call changes."""
-        if thread_state.inside_call():
+        if lowering.inside_call():
             raise _errors.BridgeError(f"{self._target.name}: {_errors.NESTED_CALL}")
         if self._options.out_specs is not None and (found := per_shard.placement(call.operands)):
             return self._run_per_shard(call, *found)

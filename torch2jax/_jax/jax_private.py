@@ -1,22 +1,30 @@
-"""Every private name of JAX that the bridge uses. A new version breaks things here."""
+"""Every private name of JAX that the bridge uses, and why. A new version breaks things here."""
 
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
-from jax._src import config, core, dispatch, effects, source_info_util
-from jax._src.interpreters import partial_eval as pe
+from jax._src import core, dispatch, effects
+from jax._src.interpreters.partial_eval import new_eqn_recipe
+from jax.extend import source_info_util
+from jax.extend.core import Effect, Primitive
+from jax.interpreters.partial_eval import JaxprTracer, PartialVal
 
-is_eager = core.trace_ctx.is_top_level
-outside_tracing = core.eval_context
-x64_flag = config.enable_x64
-disable_jit_flag = config.disable_jit
-no_execution_flag = config.no_execution
-swap_no_execution = config.no_execution.swap_local
+Function = TypeVar("Function", bound=Callable[..., object])
+
+# Outside all transformations, a call can skip `bind` and go straight to its executable.
+is_eager: Callable[[], bool] = core.trace_ctx.is_top_level
+# The value behind a tracer of an eager `grad`, or None where tracing has none.
+concrete_value: Callable[[object], jax.Array | None] = core.to_concrete_value
+
+x64_flag = jax.enable_x64
+# The handler cannot afford a `with` block for this flag, which stops JAX from running anything.
+read_no_execution = jax.no_execution.get_local
+swap_no_execution = jax.no_execution.swap_local
 
 
-def allow_everywhere(effect: type) -> None:
+def allow_everywhere(effect: type[Effect]) -> None:
     """Let an unordered effect appear under jit, control flow, checkpoint and custom rules."""
     effects.lowerable_effects.add_type(effect)
     effects.control_flow_allowed_effects.add_type(effect)
@@ -24,42 +32,35 @@ def allow_everywhere(effect: type) -> None:
     effects.custom_derivatives_allowed_effects.add_type(effect)
 
 
-def jit_one_primitive(bind: Callable[..., Any]) -> Callable[..., Any]:
+def jit_one_primitive(bind: Function) -> Function:
     """`jax.jit`, except that `jax_debug_nans` blames `bind` instead of running it again."""
     bind._apply_primitive = True  # type: ignore[attr-defined]
-    return jax.jit(bind)
+    return jax.jit(bind)  # type: ignore[return-value]
 
 
-def require_devices_when_lowering(primitive: Any) -> None:
+def require_devices_when_lowering(primitive: Primitive) -> None:
+    """`custom_partitioning`, which the lowering rule may use, needs them."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def scan_is_hoisting() -> bool:
-    """Whether a differentiated `scan` is looking for work to move out of its loop."""
+    """Whether a differentiated `scan` is looking for work to move out of its loop.
+
+    It does so whatever an operation's effects, and tells the rules nothing of it.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(frame.f_code.co_name == "_scan_known_hoisting" for frame in frames)
 
 
-def stage(trace: Any, primitive: Any, tracers: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+def stage(
+    trace: Any, primitive: Primitive, tracers: Sequence[JaxprTracer], params: Mapping[str, object]
+) -> list[JaxprTracer]:
     """Leave an operation for later in a partial evaluation, even if its operands are known."""
     tracers = [trace.instantiate_const(tracer) for tracer in tracers]
     types, found = primitive.abstract_eval(*(tracer.aval for tracer in tracers), **params)
-    results = [pe.JaxprTracer(trace, pe.PartialVal.unknown(aval), None) for aval in types]
+    results = [JaxprTracer(trace, PartialVal.unknown(aval), None) for aval in types]
     source = source_info_util.current()
-    recipe = pe.new_eqn_recipe(trace, tracers, results, primitive, params, found, source)
+    recipe = new_eqn_recipe(trace, tracers, results, primitive, dict(params), found, source)
     for result in results:
         result.recipe = recipe
     return results
-
-
-def policy_saves(verdict: Any) -> bool:
-    return verdict is True or isinstance(verdict, pe.SaveableType)
-
-
-def varying_axes(aval: Any) -> frozenset[Any]:
-    return aval.mat.varying
-
-
-def concrete_value(array: Any) -> Any:
-    """The value behind a tracer, or None where tracing has none."""
-    return core.to_concrete_value(array)

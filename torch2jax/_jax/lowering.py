@@ -8,11 +8,27 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from torch2jax._jax import sharding
+from torch2jax import _native, _settings
+from torch2jax._jax import jax_private, sharding
 from torch2jax._programs.batching import Shared
 from torch2jax._programs.program import Program
-from torch2jax._runtime.runner import TARGET, Runner
-from torch2jax._torch import cuda
+from torch2jax._runtime.runner import Runner, connect_handler
+from torch2jax._torch.devices import Cuda
+from torch2jax._torch.thread_state import Switch
+
+TARGET = "torch2jax_call"
+
+# JAX refuses to run anything while its flag has this value, which also marks the thread as ours.
+_INSIDE_CALL = "inside a torch2jax call"
+
+connect_handler(Switch(jax_private.read_no_execution, jax_private.swap_no_execution, _INSIDE_CALL))
+jax.ffi.register_ffi_target(TARGET, _native.cpu_handler, platform="cpu")
+jax.ffi.register_ffi_target(TARGET, _native.cuda_handler, platform="CUDA")
+
+
+def inside_call() -> bool:
+    """Whether this thread is running a wrapped function."""
+    return jax_private.read_no_execution() is _INSIDE_CALL
 
 
 def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
@@ -34,7 +50,8 @@ def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
     _keep_alive(module, runner)
     attributes = {"id": np.uint64(runner.id), "name": program.function.name}
     # Calls that take turns anyway lose nothing by sharing a thread.
-    attributes["may_move"] = np.bool_(program.function.options.lock is True)
+    has_worker = "worker_thread" not in _settings.DISABLED
+    attributes["may_move"] = np.bool_(has_worker and program.function.options.lock is True)
     if can_split and (program.rows or program.may_draw):
 
         def call(results: Any, operands: Sequence[Any]) -> Sequence[Any]:
@@ -55,9 +72,9 @@ def _keep_alive(module: Any, runner: Runner) -> None:
     if not set(module.platforms) <= {"cpu", "cuda"}:
         raise NotImplementedError(f"torch2jax runs on CPU and CUDA, not on {module.platforms}.")
     if module.lowering_parameters.for_export:
-        runner.function.exported.append(runner)
+        runner.program.function.exported.append(runner)
         return
     if "cuda" in module.platforms:
-        cuda.device(0)  # The handler could only say that it failed to make a tensor.
+        Cuda(0)  # The handler could only say that it failed to make a tensor.
     # The executable now owns the runner, and on the CPU reports errors where it is called.
     module.add_host_callback(runner)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import Saveable
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -50,7 +51,7 @@ class Executables(dict[Program, Callable[..., Arrays]]):
         return self.setdefault(program, jax_private.jit_one_primitive(torch_call))
 
     def run(self, program: Program, operands: Arrays) -> Arrays:
-        if jax_private.disable_jit_flag.value:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with jax.disable_jit(False):
                 return self.run(program, operands)
         try:
@@ -64,7 +65,9 @@ class Executables(dict[Program, Callable[..., Arrays]]):
 @call_p.def_impl
 def _evaluate(*operands: Any, program: Program) -> Arrays:
     executables = program.function.eager()
-    return (Executables() if executables is None else executables).run(program, operands)
+    if not isinstance(executables, Executables):  # The wrapper is gone, but a jaxpr remains.
+        executables = Executables()
+    return executables.run(program, operands)
 
 
 @call_p.def_effectful_abstract_eval
@@ -143,7 +146,7 @@ def _batch(axis: Any, operands: Arrays, dims: Any, *, program: Program) -> tuple
 
 
 def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """Keep no graph that nothing will read, and run no forward that only a backward needs."""
+    """Keep no graph and push no tangent that nothing reads, and skip a forward that none needs."""
     equation = rest[-1]  # The arguments before it differ between JAX's versions.
     program: Program = equation.params["program"]
     live: Indices = tuple(index for index, is_used in enumerate(used) if is_used)
@@ -156,6 +159,8 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     else:
         while outputs and program.outputs[-1].is_token and not used[len(outputs) - 1]:
             program, outputs = program.untaped(), outputs[:-1]
+        if 0 < len(live) < len(outputs) and (restricted := program.restricted(live)):
+            program, outputs = restricted, pick(outputs, live)
     pruned = equation.replace(params={"program": program}, outvars=outputs)
     return [True] * len(equation.invars), pruned
 
@@ -174,7 +179,7 @@ def _split_for_checkpoint(policy: Any, unknown: Any, staged: Any, equation: Any)
     if any(unknown):
         return None, equation, yes, yes, residuals
     verdict = policy(call_p, *(var.aval for var in equation.invars), **equation.params)
-    if equation.params["program"].may_draw or jax_private.policy_saves(verdict):
+    if equation.params["program"].may_draw or verdict in (True, Saveable):
         return equation, None, no, no, []
     return equation, equation, no, yes, residuals
 

@@ -16,7 +16,6 @@ from jax.experimental.custom_partitioning import (
 from jax.sharding import NamedSharding, PartitionSpec
 
 from torch2jax import _dtypes
-from torch2jax._jax import jax_private
 from torch2jax._programs.program import Program, Spec
 
 Arrays = Sequence[Any]
@@ -43,20 +42,24 @@ def _level_axes(specs: Sequence[Spec], types: Arrays) -> dict[int, Any]:
     return axes
 
 
+def _varying_axes(found: jax.core.ShapedArray) -> frozenset[str]:
+    return found.mat.varying
+
+
 def unify(program: Program, operands: Arrays) -> Arrays:
     """Gather all but the vmap levels, and make the operands vary over the same manual axes."""
     types = [jax.typeof(operand) for operand in operands]
     if all(found.sharding.mesh.empty for found in types):
         return operands
     axes = _level_axes(program.inputs, types)
-    varying = frozenset().union(*map(jax_private.varying_axes, types))
+    varying = frozenset().union(*map(_varying_axes, types))
     unified = []
     for operand, found, spec in zip(operands, types, program.inputs, strict=True):
         wanted = _partition(spec, axes)
         if any(found.sharding.spec) and found.sharding.spec != wanted:
             operand = jax.sharding.reshard(operand, NamedSharding(found.sharding.mesh, wanted))
         # The cast's transpose is the one sum that a replicated weight's gradient needs.
-        if missing := varying - jax_private.varying_axes(found):
+        if missing := varying - _varying_axes(found):
             operand = jax.lax.pcast(operand, tuple(sorted(missing)), to="varying")
         unified.append(operand)
     return unified
@@ -64,9 +67,7 @@ def unify(program: Program, operands: Arrays) -> Arrays:
 
 def varying_everywhere(array: Any) -> Any:
     """Tell `shard_map` that each device has a value of its own."""
-    axes = set(jax.sharding.get_abstract_mesh().manual_axes) - jax_private.varying_axes(
-        jax.typeof(array)
-    )
+    axes = set(jax.sharding.get_abstract_mesh().manual_axes) - _varying_axes(jax.typeof(array))
     return jax.lax.pcast(array, tuple(sorted(axes)), to="varying") if axes else array
 
 

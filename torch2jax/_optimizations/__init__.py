@@ -1,1 +1,19 @@
-"""Speed that can be switched off."""
+"""Speed that can be switched off. Nothing below this folder imports it: it plugs itself in here."""
+
+from torch2jax import _settings
+from torch2jax._optimizations import (
+    hessian_products,
+    in_place_gradients,
+    shared_weights,
+    skipped_products,
+)
+from torch2jax._programs.program import REPLACEMENTS
+from torch2jax._runtime.runner import OPTIMIZATIONS
+
+
+def install() -> None:
+    for optimization in (shared_weights, in_place_gradients, skipped_products):
+        if optimization.__name__.rpartition(".")[2] not in _settings.DISABLED:
+            OPTIMIZATIONS.append(optimization.optimizer_for)
+    if "hessian_products" not in _settings.DISABLED:
+        REPLACEMENTS.update(hessian_products.REPLACEMENTS)

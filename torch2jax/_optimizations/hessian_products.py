@@ -1,20 +1,80 @@
 """Two ways to push tangents through a pullback in fewer passes than `Graph.pushforward` takes.
 
-With torch's own formulas a pullback is a true gradient, so its Jacobian is symmetric. A custom
-backward need not be one, so both ways refuse it.
+With torch's own formulas a pullback is a true gradient, so its Jacobian is symmetric, and pushing a
+tangent through it is the same as pulling it. That takes two backward passes instead of three. When
+the loss is in JAX, `jvp(grad(loss))` first asks for the outputs' tangents, and their graph then
+gives the product in one. A custom backward or a hook need not give a true gradient, so both ways
+refuse those.
 """
 
 from typing import NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from torch2jax._programs import audit, tape
+from torch2jax._programs.derivatives import Pullback, Pushforward, Taped
 from torch2jax._programs.graph import Graph, LinearMap, gradients
 from torch2jax._programs.program import Indices, Program, Run, Tensors, pick, replaced
-from torch2jax._torch import torch_private
 
 
-class Product(NamedTuple):
+class _ExtensibleTaped(Taped):
+    """Under `jvp(grad(f))` a taped forward is taped again, and later calls add to its graph."""
+
+    def __init__(self, inner: Program, wrt: Indices) -> None:
+        super().__init__(inner, wrt)
+        self.needs_autograd = isinstance(inner, Taped)
+
+    def _results(self, graph: Graph, token: torch.Tensor) -> Tensors:
+        if not (self.needs_autograd and graph.autograd):
+            return super()._results(graph, token)
+        # The product gets only the inner token, which is blank. So that carries this one, negated
+        # to miss on the inner program's own tape.
+        return [*graph.outputs[:-1], -token, token]
+
+
+class _HessianPushforward(Pushforward):
+    def __init__(self, inner: Program, wrt: Indices, of: Indices) -> None:
+        super().__init__(inner, wrt, of)
+        self._product = self._tangent_graphs = None
+        if isinstance(inner, Taped):
+            self._tangent_graphs = inner.inner.derive(_TangentGraphs, inner.wrt, wrt)
+        elif isinstance(inner, Pullback):
+            moved = tuple(index for index in wrt if index < inner.token)
+            moved_outputs = tuple(inner.of[i - inner.token - 1] for i in wrt[len(moved) :])
+            wanted = tuple(pick(inner.wrt, of))
+            self._product = _Product(inner.inner, inner.of, moved, moved_outputs, wanted)
+            self._tangent_graphs = inner.inner.derive(_TangentGraphs, inner.wrt, moved)
+
+    def __call__(self, run: Run, tensors: Tensors) -> Tensors:
+        graphs = self._tangent_graphs
+        if graphs is None or run.held is not None or run.vmapped or run.strategy.by_pulls:
+            return super().__call__(run, tensors)
+        operands, token = tensors[: self.token], tensors[self.token]
+        tangents = self.linear_operands(tensors)
+        taped, results = self.take_graph(run, token), None
+        if self._product:
+            primals, inner_token, cotangents = self._product.split(operands)
+            results = graphs.product(
+                run, self._product, -inner_token, primals, cotangents, tangents
+            )
+        elif taped:
+            results = graphs.push(run, taped, token, self.of, tangents)
+        return results or self.linear_map(run, operands, taped)(run, tangents, False)
+
+    def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
+        if self._product and self._tangent_graphs and self._tangent_graphs.is_true_gradient:
+            inner_primals, _, cotangents = self._product.split(primals)
+            if product := self._product.by_two_backwards(run, inner_primals, cotangents):
+                return product
+            self._tangent_graphs.is_true_gradient = not self._product.moved
+        return super().linear_map(run, primals, taped)
+
+
+REPLACEMENTS: dict[object, type] = {Taped: _ExtensibleTaped, Pushforward: _HessianPushforward}
+
+
+class _Product(NamedTuple):
     """The gradient of <cotangents, outputs' tangents> + <cotangents' tangents, outputs>."""
 
     forward: Program
@@ -23,24 +83,29 @@ class Product(NamedTuple):
     moved_outputs: Indices  # The outputs whose cotangents have tangents.
     wanted: Indices  # The inputs to take the gradient for.
 
+    def split(self, operands: Tensors) -> tuple[Tensors, torch.Tensor, Tensors]:
+        """The pullback's operands as primals, token and cotangents."""
+        count = len(self.forward.inputs)
+        return operands[:count], operands[count], operands[count + 1 :]
+
     def by_two_backwards(self, run: Run, primals: Tensors, cotangents: Tensors) -> LinearMap | None:
-        habits = self.forward.function.habits
         both = tuple(sorted({*self.moved, *self.wanted}))
 
         def gradient_and_value(run: Run, primals: Tensors) -> Tensors:
+            next_hook = RemovableHandle.next_id
             outputs = self.forward(run, primals)
-            nodes = audit.nodes(outputs, pick(primals, both))
-            habits.custom_backward |= any(map(torch_private.is_custom_node, nodes))
-            if habits.custom_backward:
+            nodes = audit.nodes_between(outputs, (x.grad_fn for x in pick(primals, both)))
+            foreign = audit.foreign_nodes(nodes)
+            if next_hook != RemovableHandle.next_id or any(map(audit.is_custom, foreign)):
                 return []
+            for node in foreign:
+                audit.guard_missing_derivative(node)
             roots, leaves = pick(outputs, self.pulled), pick(primals, self.moved)
             slopes = gradients(roots, leaves, cotangents, True, True)
             return [*slopes, *pick(outputs, self.moved_outputs)]
 
-        if not self.moved or habits.custom_backward or habits.isolate:
-            return None
-        graph = Graph(run, gradient_and_value, primals, both)
-        if habits.custom_backward:
+        graph = Graph(run, gradient_and_value, primals, both) if self.moved else None
+        if graph is None or not graph.roots:
             return None
 
         def apply(run: Run, tangents: Tensors, keep: bool) -> Tensors:
@@ -50,17 +115,14 @@ class Product(NamedTuple):
         return apply
 
 
-class Pushes:
-    """The graphs of the outputs' tangents, kept for the Hessian product that follows them.
-
-    When the loss is in JAX, `jvp(grad(loss))` first asks for those tangents. With their graph the
-    product takes one backward pass instead of a forward and two.
-    """
+class _TangentGraphs:
+    """The graphs of the outputs' tangents, kept for the Hessian product that follows them."""
 
     def __init__(self, forward: Program, wrt: Indices, moved: Indices) -> None:
         """`wrt`, the inputs of the inner derivative, only tells such stores apart."""
-        self._habits, self._moved = forward.function.habits, moved
-        self._shelf = tape.Shelf(forward, moved)
+        self.is_true_gradient = True  # As far as has been seen. Each product checks it again.
+        self._moved = moved
+        self._tape = tape.Tape(forward, moved)
         self._outputs = len(forward.outputs)
         self._of = tuple(i for i, spec in enumerate(forward.outputs) if spec.differentiable)
         self._agrees: dict[tuple[object, ...], bool] = {}  # For each size of graph.
@@ -69,36 +131,35 @@ class Pushes:
         self, run: Run, graph: Graph, token: torch.Tensor, of: Indices, tangents: Tensors
     ) -> Tensors | None:
         """The tangents of the outputs at `of`, or None where keeping their graph is no use."""
-        if of != self._of or self._habits.isolate or not all(self._agrees.values()):
+        if of != self._of or not all(self._agrees.values()):
             return None
-        if not graph.autograd or graph.custom_nodes or not self._shelf.has_room(run.attempt.device):
+        if not graph.autograd or graph.has_custom_backward or not self._tape.has_room(run):
             return None
         tangents = [tangent.clone() for tangent in tangents]  # The graph outlives XLA's buffers.
-        first_node = torch_private.next_node_number()
         moved = graph.pushforward(run, of)(run._replace(held=graph.held), tangents, True)
         outputs = graph.roots[: self._outputs]
-        pushed = graph.extended([*outputs, *replaced(outputs, of, moved), *tangents], first_node)
-        self._shelf.put(run, pushed, graph.leaves, like=token)
+        pushed = graph.with_roots([*outputs, *replaced(outputs, of, moved), *tangents])
+        self._tape.put(run, pushed, graph.leaves, tape.serial_of(token, run.attempt.device))
         return moved
 
     def product(
         self,
         run: Run,
-        product: Product,
+        product: _Product,
         token: torch.Tensor,
         primals: Tensors,
         cotangents: Tensors,
         tangents: Tensors,
     ) -> Tensors | None:
         """The product, if these very tangents were pushed through the forward of `token`."""
-        graph = self._shelf.take(run, token)
+        graph = self._tape.take(run, token)
         if graph is None or not set(product.wanted) <= set(self._moved):
             return None
         count = len(self._moved)
         if not all(map(torch.equal, graph.roots[-count:], tangents)):
             return None
         roots = (*(self._outputs + index for index in product.pulled), *product.moved_outputs)
-        case = (*product[1:], graph.node_count)
+        case = (*product[1:], len(graph.nodes))
         try:
             slopes = graph.pull(run, roots, [*cotangents, *tangents[count:]], False)
         except torch.OutOfMemoryError:

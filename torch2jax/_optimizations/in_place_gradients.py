@@ -4,16 +4,20 @@ One run learns which product becomes which result, and later runs give that prod
 guess costs only time: a result that is not exactly in its place is copied there.
 """
 
-import contextlib
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from torch2jax._optimizations import node_hooks
-from torch2jax._programs.program import Guesses, Program, Tensors
+from torch2jax._optimizations.node_hooks import MATRIX_PRODUCTS, NodeMode, Operator
+from torch2jax._programs.program import Attempt, Indices, Nodes, Plugin, Program
+from torch2jax._runtime.buffers import Buffers
+from torch2jax._runtime.call import Optimizer
+from torch2jax._runtime.input_guard import move_kept
+from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private
+from torch2jax._torch.tensors import StorageRef, is_plain, watch_storage
 
 _aten = torch.ops.aten
 _WITH_OUT = {
@@ -21,74 +25,105 @@ _WITH_OUT = {
     _aten.mm.default: _aten.mm.out,
     _aten.bmm.default: _aten.bmm.out,
 }
-_NODES = {*node_hooks.PRODUCTS, "MulBackward0", "MvBackward0", "AddmvBackward0", "DotBackward0"}
-_LEAST_BYTES = 8 * 2**20
-# Watching a node takes about as long as copying this much.
-_BYTES_PER_NODE = 2**20
+_NODES = {*MATRIX_PRODUCTS, "MulBackward0", "MvBackward0", "AddmvBackward0", "DotBackward0"}
+
+# A product of a backward pass: its number, its operator, and its factors' shapes and dtypes.
+Step = Hashable
+# The result that a product makes, and the shape in which it makes it.
+Place = tuple[int, Indices]
 
 
-def large_results(program: Program) -> list[int]:
+def optimizer_for(program: Program) -> Optimizer | None:
+    least, chunk_size = THRESHOLDS.in_place_gradient_bytes, program.function.options.chunk_size
+    large = [index for index, spec in enumerate(program.outputs) if spec.nbytes >= least]
+    in_chunks = chunk_size and max(program.rows, default=0) > chunk_size
     # An older torch could not move a result that a hook keeps out of XLA's memory.
-    if not (program.passes and torch_private.CAN_MOVE_STORAGE):
-        return []
-    return [index for index, spec in enumerate(program.outputs) if spec.nbytes >= _LEAST_BYTES]
+    if not (large and program.passes and torch_private.CAN_MOVE_STORAGE) or in_chunks:
+        return None
+    return functools.partial(_plugin, _Guesses(large))
 
 
-class Destinations(torch_private.DispatchMode):
-    """One attempt's way to the outputs at `large`. Without `guesses`, it makes some."""
+class _Guesses:
+    def __init__(self, large: list[int]) -> None:
+        self.large = large
+        self.places: dict[Step, Place] | None = None  # None until a run has looked for some.
 
-    def __init__(self, outputs: Tensors, large: list[int], guesses: Guesses | None) -> None:
-        super().__init__()
-        self._outputs, self._large, self._guesses = outputs, large, guesses
+
+def _plugin(guesses: _Guesses, attempt: Attempt, buffers: Buffers) -> Plugin:
+    is_promising = guesses.places != {} and attempt.device.copies_are_costly
+    return _InPlaceGradients(guesses, buffers) if is_promising else Plugin()
+
+
+class _InPlaceGradients(Plugin, NodeMode):
+    def __init__(self, guesses: _Guesses, buffers: Buffers) -> None:
+        self._guesses, self._places, self._buffers = guesses, guesses.places, buffers
+        self._outputs: dict[int, torch.Tensor] = {}
+        self._lent: list[StorageRef] = []
         self._count = 0
-        self._made: dict[int, Any] = {}  # By address, the step that made a tensor, and its layout.
-        self._candidates: list[Any] = []
-        self._used: set[int] = set()
+        self._made: dict[int, tuple[Step, torch.dtype, Indices, Indices]] = {}  # By address.
+        self._candidates: list[tuple[Step, Place, StorageRef]] = []
 
-    def during(self, nodes: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-        """Watch those nodes of a backward pass that could make a result."""
+    def hook_backward(self, nodes: Nodes, values_are_used: bool) -> list[Callable[[], None]]:
+        if not values_are_used:
+            return []
+        if not self._outputs:
+            self._outputs = {index: self._buffers.output(index) for index in self._guesses.large}
+            self._lent = [watch_storage(output) for output in self._outputs.values()]
         watched = [node for node in nodes if type(node).__name__ in _NODES]
-        gain = sum(self._outputs[index].nbytes for index in self._large)
-        return node_hooks.during(watched if len(watched) * _BYTES_PER_NODE <= gain else (), self)
+        gain = sum(output.nbytes for output in self._outputs.values())
+        return (
+            self.hook(watched) if len(watched) * THRESHOLDS.in_place_bytes_per_node <= gain else []
+        )
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _WITH_OUT or types or not all(map(node_hooks.is_plain, args)):
-            return func(*args, **(kwargs or {}))
+    def intercept(self, operator: Operator, args: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        if operator not in _WITH_OUT or not all(map(is_plain, args)):
+            return None
         self._count += 1
-        step = (self._count, func, *((tensor.shape, tensor.dtype) for tensor in args))
-        if self._guesses and step in self._guesses:
-            index, shape = self._guesses[step]
-            if math.prod(shape) == self._outputs[index].numel():
-                self._used.add(index)
-                return _WITH_OUT[func](*args, out=self._outputs[index].view(shape))
-        made = func(*args)
-        if self._guesses is None:
+        step = (self._count, operator, *((tensor.shape, tensor.dtype) for tensor in args))
+        if self._places is None:
+            made = operator(*args)
             self._made[made.data_ptr()] = step, made.dtype, made.shape, made.stride()
-        return made
+            return made
+        index, shape = self._places.get(step, (-1, ()))
+        if index < 0 or math.prod(shape) != self._outputs[index].numel():
+            return None
+        return _WITH_OUT[operator](*args, out=self._outputs[index].view(shape))
 
-    def still_to_write(self, results: Tensors) -> dict[int, torch.Tensor]:
+    def results_to_write(self, results: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         """The results that are not in place, in memory that writing the others leaves alone."""
-        buffers = {self._outputs[index].data_ptr() for index in self._used}
+        addresses = {output.data_ptr() for output in self._outputs.values() if self._places}
         left = {}
-        for index, result in enumerate(results):
-            if not node_hooks.is_plain(result):
-                left[index] = result.clone() if buffers else result
-            elif result.untyped_storage().data_ptr() not in buffers:
+        for index, result in results.items():
+            if not is_plain(result):
+                left[index] = result.clone() if addresses else result
+            elif result.untyped_storage().data_ptr() not in addresses:
                 left[index] = result
-                self._note(index, result)
-            elif not result.is_set_to(self._outputs[index]) or result.is_conj() or result.is_neg():
+                self._note_candidate(index, result)
+            elif not self._is_in_place(index, result):
                 left[index] = result.clone()
         return left
 
-    def _note(self, index: int, result: torch.Tensor) -> None:
-        if index in self._large and result.data_ptr() in self._made:
+    def _is_in_place(self, index: int, result: torch.Tensor) -> bool:
+        is_there = index in self._outputs and result.is_set_to(self._outputs[index])
+        return is_there and not (result.is_conj() or result.is_neg())
+
+    def _note_candidate(self, index: int, result: torch.Tensor) -> None:
+        if index in self._outputs and result.data_ptr() in self._made:
             step, dtype, shape, strides = self._made.pop(result.data_ptr())
             same_order = (result.shape, result.stride()) == (shape, strides) or (
                 result.is_contiguous() and result.numel() == math.prod(shape)
             )
             if same_order and result.dtype == dtype:
-                self._candidates.append((step, (index, shape), torch_private.watch_storage(result)))
+                self._candidates.append((step, (index, shape), watch_storage(result)))
 
-    def guesses(self) -> Guesses:
-        """What the attempt taught, once its results are dropped, less those that a hook kept."""
-        return {step: place for step, place, watched in self._candidates if watched.expired()}
+    def finish(self, succeeded: bool) -> Indices:
+        self._outputs = {}
+        if succeeded and self._places is None:  # Leave out the results that a hook has kept.
+            dropped = [(step, place) for step, place, kept in self._candidates if kept() is None]
+            self._guesses.places = dict(dropped)
+        for storage in self._lent:
+            if storage() is not None:  # A hook kept a gradient.
+                self._guesses.places = {}
+                move_kept(storage)
+        self._lent = []
+        return ()

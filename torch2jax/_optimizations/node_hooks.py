@@ -1,69 +1,50 @@
-"""Spares single nodes of a backward pass some work, through a dispatch mode that lasts for one."""
+"""A dispatch mode for single nodes of a backward pass, so that no other node pays for it."""
 
-import contextlib
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
+from torch2jax._programs.audit import Gradients
+from torch2jax._programs.program import Nodes
 from torch2jax._torch import torch_private
 
-PRODUCTS = {"MmBackward0", "AddmmBackward0", "BmmBackward0", "BaddbmmBackward0"}
-_SKIPPED = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default}
-# With a smaller cotangent, a product costs less than the mode that skips it.
-_LEAST_SKIPPED = 2**15
-# For a cotangent whose value does not matter. Zero would hide a part that leaves autograd.
-ARBITRARY = 2.0**-4
+MATRIX_PRODUCTS = {"MmBackward0", "AddmmBackward0", "BmmBackward0", "BaddbmmBackward0"}
+
+Operator = Callable[..., torch.Tensor]
 
 
-@contextlib.contextmanager
-def during(nodes: Sequence[Any], mode: torch_private.DispatchMode) -> Iterator[None]:
-    # If a node raises, autograd puts the thread's modes back by itself.
-    with contextlib.ExitStack() as hooks:
-        for node in itertools.filterfalse(torch_private.unpacks_by_hook, nodes):
-            hooks.enter_context(node.register_prehook(mode.switch_on))
-            hooks.enter_context(node.register_hook(mode.switch_off))
-        yield
+class NodeMode:
+    """Not a `TorchDispatchMode`: entering one sets process-wide flags, and imports the compiler."""
 
+    def intercept(self, operator: Operator, args: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        """The operator's result, or None to run it as usual."""
+        raise NotImplementedError
 
-class _SkippedProducts(torch_private.DispatchMode):
-    """Only a product with the node's cotangent is sure to be one that the graph does not save."""
+    def __torch_dispatch__(
+        self,
+        operator: Operator,
+        subclasses: Sequence[type],
+        args: Sequence[torch.Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> torch.Tensor:
+        result = None if subclasses or kwargs else self.intercept(operator, args)
+        return operator(*args, **(kwargs or {})) if result is None else result
 
-    def switch_on(self, cotangents: Sequence[Any]) -> None:
-        self._cotangent = _memory(cotangents[0])
-        super().switch_on(cotangents)
+    def switch_on(self, cotangents: Gradients) -> None:
+        torch_private.push_dispatch_mode(self)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        memories = list(map(_memory, args)) if func in _SKIPPED else [None]
-        if None in memories or self._cotangent not in memories:
-            return func(*args, **(kwargs or {}))
-        left, right = args
-        return left.new_full((*left.shape[:-1], right.shape[-1]), ARBITRARY)
+    def _switch_off(self, *_: Gradients) -> None:
+        torch_private.pop_dispatch_mode()
 
-
-def _memory(value: Any) -> int | None:
-    tensor = None if value is None else torch_private.unwrap(value)
-    return tensor.untyped_storage().data_ptr() if tensor is not None and is_plain(tensor) else None
-
-
-def is_plain(value: Any) -> bool:
-    """Whether this is a dense tensor that has memory, and nothing wrapped round it."""
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.layout == torch.strided
-        and torch_private.unwrap(value) is value
-        and not torch_private.is_zero_tensor(value)
-    )
-
-
-def without_products(nodes: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-    """Skip the large matrix products of a backward pass of which only the graph is wanted."""
-    large = [
-        node
-        for node in nodes
-        if type(node).__name__ in PRODUCTS
-        and math.prod(torch_private.cotangent_shape(node)) >= _LEAST_SKIPPED
-    ]
-    return during(large, _SkippedProducts()) if large else contextlib.nullcontext()
+    def hook(self, nodes: Nodes) -> list[Callable[[], None]]:
+        """Returns how to unhook them. If a node raises, autograd restores the thread's modes."""
+        handles: list[RemovableHandle] = []
+        for node in nodes:
+            # Such a node also runs other code, as a checkpoint's recomputation.
+            if not torch_private.unpacks_by_hook(node):
+                handles += (
+                    node.register_prehook(self.switch_on),
+                    node.register_hook(self._switch_off),
+                )
+        return [handle.remove for handle in handles]

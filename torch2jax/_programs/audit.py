@@ -1,87 +1,136 @@
 """Reads an autograd graph: what it holds, and where a derivative would silently go missing."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from torch.autograd.graph import Node
 
 from torch2jax._errors import BridgeError
-from torch2jax._programs.program import Tensors
+from torch2jax._programs.program import Nodes, Tensors
 from torch2jax._torch import torch_private
+from torch2jax._torch.tensors import is_batched, unwrap
+
+Gradients = Sequence[torch.Tensor | None]
 
 _BYTES_PER_NODE = 1024
+# The class of every node that torch has no Python class for, those of C++ extensions included.
+_UNREGISTERED = "CppFunction"
 
 
-def nodes(roots: Tensors, leaves: Tensors = (), since: int = 0) -> list[Any]:
-    """The nodes between `roots` and `leaves`, leaving out those numbered below `since`."""
-    seen: set[Any] = {None, *(leaf.grad_fn for leaf in leaves)}
-    pending: list[Any] = [root.grad_fn for root in roots]
+class NotDifferentiable(BridgeError):
+    """A backward pass cannot itself be differentiated."""
+
+    def __init__(self, culprit: str) -> None:
+        super().__init__(
+            f"{culprit} cannot itself be differentiated: it is once_differentiable, leaves "
+            "autograd (through NumPy, say), or is not linear in its cotangent. Second derivatives "
+            "need it in differentiable torch operations; first ones do not."
+        )
+
+
+def nodes_between(roots: Tensors, stops: Iterable[Node | None]) -> list[Node]:
+    """The nodes that `roots` were computed by, up to but without `stops`."""
+    seen = {None, *stops}
+    pending = [root.grad_fn for root in roots]
     found = []
-    while pending:
-        node = pending.pop()
-        if node not in seen:
+    for node in pending:
+        if node not in seen and node is not None:
             seen.add(node)
-            if not since or torch_private.node_number(node) >= since:
-                found.append(node)
-                pending += [following for following, _ in node.next_functions]
+            found.append(node)
+            for following, _ in node.next_functions:
+                pending.append(following)
     return found
 
 
-def bytes_held(graph_nodes: Sequence[Any], others: Tensors) -> int:
+def foreign_nodes(nodes: Nodes) -> list[Node]:
+    """Those that are not known by their class to be one of torch's own formulas."""
+    kinds = {
+        kind
+        for kind in set(map(type, nodes))
+        if kind.__name__ == _UNREGISTERED
+        or issubclass(kind, torch.autograd.function.BackwardCFunction)
+    }
+    return [node for node in nodes if type(node) in kinds] if kinds else []
+
+
+def is_custom(foreign: Node) -> bool:
+    """Whether the backward is a user's code, in Python or C++."""
+    return type(foreign).__name__ != _UNREGISTERED or "CppNode" in foreign.name()
+
+
+def guard_missing_derivative(foreign: Node) -> None:
+    """If this stands for an operator without a backward, make running it an error."""
+
+    def refuse(cotangents: Gradients) -> None:
+        if any(cotangent is not None for cotangent in cotangents):
+            raise BridgeError(
+                "calls a custom operator that has no backward, which torch would count as zero. "
+                "Give it one with torch.library.register_autograd, or detach its inputs."
+            )
+
+    if foreign.name().endswith("WarnNotImplemented"):
+        foreign.register_prehook(refuse)
+
+
+def bytes_held(nodes: Nodes, others: Tensors) -> int:
     """The memory that keeping a graph costs. A module's parameters exist without it."""
-    tensors = [torch_private.unwrap(tensor) for tensor in others]
-    for node in graph_nodes:
-        tensors += torch_private.saved_tensors(node)
+    saved = [tensor for node in nodes for tensor in torch_private.saved_tensors(node)]
     sizes = {}
-    for tensor in tensors:
+    for tensor in map(unwrap, (*others, *saved)):
         if not torch_private.is_parameter(tensor):
             try:
                 storage = tensor.untyped_storage()
                 sizes[storage.data_ptr()] = storage.nbytes()
             except RuntimeError:  # Sparse and other tensors without one storage.
                 continue
-    return sum(sizes.values()) + _BYTES_PER_NODE * len(graph_nodes)
+    return sum(sizes.values()) + _BYTES_PER_NODE * len(nodes)
 
 
-def refuse_missing_derivatives(graph_nodes: Sequence[Any]) -> None:
-    if any(map(torch_private.is_missing_derivative, graph_nodes)):
-        raise BridgeError(
-            "calls a custom operator that has no backward, which torch would count as zero. "
-            "Give it one with torch.library.register_autograd, or detach its inputs."
-        )
+@contextlib.contextmanager
+def differentiable_backwards(custom_nodes: Nodes, forward: Nodes) -> Iterator[None]:
+    """Refuse a backward pass in which a custom node cuts its result off from its cotangent."""
+    backwards = [_CustomBackward(node) for node in custom_nodes]
+    with contextlib.ExitStack() as hooks:
+        for backward in backwards:
+            hooks.enter_context(backward.node.register_prehook(backward.before))
+            hooks.enter_context(backward.node.register_hook(backward.after))
+        yield
+    stops = {*forward, *(mark for backward in backwards for mark in backward.marks)}
+    for backward in backwards:
+        if backward.results:
+            backward.check(stops - backward.marks)
 
 
-class _Backward:
+class _CustomBackward:
     """One run of a custom backward whose results will be differentiated."""
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Node) -> None:
         self.node = node
-        self.cotangents: Sequence[Any] = ()
-        self.results: Sequence[Any] = ()
-        self.since = 0
+        self.cotangents: Gradients = ()
+        self.marks: set[Node | None] = set()
+        self.results: Tensors = ()
 
-    def before(self, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def before(self, cotangents: Gradients) -> Gradients:
         # Each gets a node of its own, to look for behind the results.
-        self.since = torch_private.next_node_number()
-        self.cotangents = [
+        self.cotangents = tuple(
             c if c is None else (c if c.requires_grad else c.detach().requires_grad_()).clone()
             for c in cotangents
-        ]
-        self._marks = {c.grad_fn for c in self.cotangents if c is not None}
-        return tuple(self.cotangents)
+        )
+        self.marks = {c.grad_fn for c in self.cotangents if c is not None}
+        return self.cotangents
 
-    def after(self, results: Sequence[Any], _: Any) -> None:
+    def after(self, results: Gradients, _: Gradients) -> None:
         edges = self.node.next_functions
         self.results = [
             r for r, (edge, _) in zip(results, edges, strict=True) if edge and r is not None
         ]
 
-    def check(self) -> None:
-        cut = [r for r in self.results if self._marks.isdisjoint(nodes([r], since=self.since))]
+    def check(self, stops: set[Node | None]) -> None:
+        cut = [r for r in self.results if self.marks.isdisjoint(nodes_between([r], stops))]
         cotangents = [c for c in self.cotangents if c is not None]
         if (cut and not self._are_constant_zeros(cut)) or loses_a_part(self.results, cotangents):
-            raise not_differentiable(f"the backward of {self.node.name().removesuffix('Backward')}")
+            raise NotDifferentiable(f"the backward of {self.node.name().removesuffix('Backward')}")
 
     def _are_constant_zeros(self, cut: Tensors) -> bool:
         if any(result.requires_grad or result.any() for result in cut):
@@ -91,18 +140,22 @@ class _Backward:
             c if c is None else torch.full_like(c, torch.nan).requires_grad_()
             for c in self.cotangents
         ]
-        with torch.enable_grad():
-            again = torch_private.run_backward(self.node, poison)
+        again = getattr(self.node, "apply", self.node)(*poison)  # type: ignore[operator]
+        again = again if isinstance(again, tuple) else (again,)
         return sum(r is not None and not r.requires_grad and not r.any() for r in again) >= len(cut)
 
 
 def loses_a_part(results: Tensors, cotangents: Tensors) -> bool:
-    """For a linear h(c), <h, h> = <d<h, h0>/dc, c>. A part outside autograd breaks that."""
-    if not results or any(torch_private.is_batched(t) for t in (*results, *cotangents)):
+    """Whether part of the way from `cotangents` to `results` lies outside autograd.
+
+    A backward h is linear in its cotangent c. So with h0 the value of h(c) as a constant,
+    <h, h0> = <d<h, h0>/dc, c>. Autograd's derivative misses any part that it cannot see.
+    """
+    if not results or any(map(is_batched, (*results, *cotangents))):
         return False
     values = [result.detach() for result in results]
     pairs = [pair for pair in zip(results, values, strict=True) if pair[0].requires_grad]
-    back: Any = [None] * len(cotangents)
+    back: Gradients = [None] * len(cotangents)
     if pairs:
         roots, seeds = zip(*pairs, strict=True)
         try:
@@ -116,34 +169,11 @@ def loses_a_part(results: Tensors, cotangents: Tensors) -> bool:
     return abs(whole - followed) > (0.01 if eps < 1e-6 else 0.2) * whole + rounding + 1e-20
 
 
-def _dot(left: Sequence[Any], right: Sequence[Any]) -> float:
+def _dot(left: Gradients, right: Gradients) -> float:
     total = 0.0
     for a, b in zip(left, right, strict=True):
-        if a is not None:
-            a, b = (torch_private.unwrap(tensor).detach() for tensor in (a, b))
-            total += (
-                (a.conj() * b.to(torch.promote_types(b.dtype, torch.float64))).sum().real.item()
-            )
+        if a is not None and b is not None:
+            a, b = unwrap(a).detach(), unwrap(b).detach()
+            wide = torch.promote_types(b.dtype, torch.float64)
+            total += (a.conj() * b.to(wide)).sum().real.item()
     return total
-
-
-def not_differentiable(culprit: str) -> BridgeError:
-    return BridgeError(
-        f"{culprit} cannot itself be differentiated: it is once_differentiable, leaves autograd "
-        "(through NumPy, say), or is not linear in its cotangent. Forward mode and higher "
-        "derivatives need it in differentiable torch operations; jax.grad and jax.jacrev do not."
-    )
-
-
-@contextlib.contextmanager
-def differentiable_backwards(custom_nodes: Sequence[Any]) -> Iterator[None]:
-    """Refuse a backward pass in which a custom node cuts its result off from its cotangent."""
-    backwards = [_Backward(node) for node in custom_nodes]
-    with contextlib.ExitStack() as hooks:
-        for backward in backwards:
-            hooks.enter_context(backward.node.register_prehook(backward.before))
-            hooks.enter_context(backward.node.register_hook(backward.after))
-        yield
-    for backward in backwards:
-        if backward.results:
-            backward.check()

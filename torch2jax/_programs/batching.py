@@ -1,12 +1,13 @@
 """Programs over a batch of rows."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 
+from torch2jax._programs import tape
 from torch2jax._programs.derivatives import Linear, Taped
 from torch2jax._programs.program import (
+    Body,
     Derived,
     Indices,
     Program,
@@ -16,10 +17,8 @@ from torch2jax._programs.program import (
     pick,
     replaced,
 )
-from torch2jax._programs.user_function import Function
-from torch2jax._torch import randomness, torch_private
-
-Body = Callable[[Run, Tensors], Tensors]
+from torch2jax._torch import randomness
+from torch2jax._torch.tensors import unwrap
 
 
 class Batched(Derived):
@@ -42,6 +41,7 @@ class Batched(Derived):
         self.outputs = tuple(lifted(spec, True) for spec in inner.outputs)
         self.rows = (size, *inner.rows)
         self.linear, self.skipped = inner.linear, inner.skipped
+        self.can_push_by_pulls = inner.can_push_by_pulls
         self.by_user = user_batches(inner)
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
@@ -56,47 +56,49 @@ class Batched(Derived):
         return self if body is self.inner else functools.partial(self._map, body)
 
     def _map(self, body: Body, run: Run, tensors: Tensors) -> Tensors:
-        size, loops = run.rows[0], run.route.loops
-        run = run._replace(rows=run.rows[1:], route=run.route._replace(loops=max(loops - 1, 0)))
-        columns = pick(tensors, self.mapped)
-        calls_user = body is self.inner
-        # An enclosing derivative is invisible to code under `torch.vmap` that asks about it.
-        blinded = calls_user and run.held is not None and self.function.habits.reads_requires_grad
-        if loops or blinded or not columns:
+        size, loops = run.rows[0], run.strategy.loops
+        strategy = run.strategy._replace(loops=max(loops - 1, 0))
+        run = run._replace(rows=run.rows[1:], strategy=strategy)
+        if loops or not self.mapped:
             return self._loop(body, run, tensors, size)
+        return self._vmap(body, run._replace(vmapped=(*run.vmapped, size)), tensors)
 
-        inside = run._replace(vmapped=(*run.vmapped, size))
+    def _vmap(self, body: Body, run: Run, tensors: Tensors) -> Tensors:
         # `torch.vmap` cannot give each row the draw that a call of its own would get.
         draws = randomness.current()
         refusal, draws.refusal = draws.refusal, draws.refusal or randomness.UNDER_VMAP
-
-        def on_row(*row: torch.Tensor) -> Tensors:
-            return [*body(inside, replaced(tensors, self.mapped, row))]
-
-        try:
-            if run.attempt.learning:  # It also loads the batching rules that are written in Python.
-                return torch.vmap(on_row)(*columns)
-            return torch_private.map_like_vmap(on_row, size, columns)
-        finally:
-            draws.refusal = refusal
+        results = torch.vmap(lambda *row: (*body(run, replaced(tensors, self.mapped, row)),))(
+            *pick(tensors, self.mapped)
+        )
+        draws.refusal = refusal
+        return [
+            tape.number_rows(result) if spec.is_token else result
+            for spec, result in zip(self.outputs, results, strict=True)
+        ]
 
     def _loop(self, body: Body, run: Run, tensors: Tensors, size: int) -> Tensors:
         columns = {index: tensors[index].unbind() for index in self.mapped}
-        for index, tensor in enumerate(tensors) if body is self.inner else ():
-            if index in columns:
-                continue
-            if not torch_private.carries_grad(tensor):
-                # Rows must not share a tensor object: its `.grad` and its hooks would carry over.
-                if index >= self.function.weights:
-                    columns[index] = tuple(tensor.detach() for _ in range(size))
-            elif tensor.is_floating_point() and tensor.itemsize < 4:
-                # One sum of the rows' gradients: adding them one by one in 16 bits would stall.
-                columns[index] = tensor.expand(size, *tensor.shape).unbind()
+        if body is self.inner:
+            for index in set(range(len(tensors))) - set(self.mapped):
+                if (rows := self._rows_of_unmapped(index, tensors[index], size)) is not None:
+                    columns[index] = rows
         results = [
             body(run, replaced(tensors, tuple(columns), [rows[row] for rows in columns.values()]))
             for row in range(size)
         ]
         return [torch.stack(column) for column in zip(*results, strict=True)]
+
+    def _rows_of_unmapped(
+        self, index: int, tensor: torch.Tensor, size: int
+    ) -> tuple[torch.Tensor, ...] | None:
+        """A tensor for each row, where the rows cannot all get this very one."""
+        if tensor.requires_grad or unwrap(tensor) is not tensor:
+            # One sum of the rows' gradients: adding them one by one in 16 bits would stall.
+            is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
+            return tensor.expand(size, *tensor.shape).unbind() if is_narrow else None
+        # If the function calls `backward`, an argument's `.grad` and hooks would carry over.
+        is_argument = index >= self.function.weights
+        return tuple(tensor.detach() for _ in range(size)) if is_argument else None
 
     def _by_user(self, run: Run, tensors: Tensors) -> Tensors:
         size, axis = run.rows[0], len(run.leading)
@@ -118,6 +120,10 @@ class Batched(Derived):
     def untaped(self) -> Program:
         return self.inner.untaped().derive(Batched, self.size, self.mapped)
 
+    def restricted(self, results: Indices) -> Program | None:
+        inner = self.inner.restricted(results)
+        return inner and inner.derive(Batched, self.size, self.mapped)
+
 
 class Shared(Derived):
     """One call that stands for many rows or devices, which is right only if it draws nothing."""
@@ -138,11 +144,9 @@ def user_batches(program: Program) -> bool:
         return program.by_user
     if isinstance(program, Shared):
         return user_batches(program.inner)
-    return (
-        isinstance(program, Function)
-        and program.options.vmap_method in ("expand_dims", "broadcast_all")
-        and not program.seeded
-    )
+    function = program.function
+    takes_batches = function.options.vmap_method in ("expand_dims", "broadcast_all")
+    return program.is_plain and takes_batches and not function.seeded
 
 
 def batched_by_user(program: Program, size: int) -> Program | None:

@@ -1,15 +1,18 @@
 """The programs that derivatives are made of: a taped forward, its pullback and its pushforward."""
 
+import math
 from collections.abc import Callable
 
 import torch
 
-from torch2jax._optimizations.hessian_products import Product, Pushes
-from torch2jax._optimizations.shared_weights import Trust
+from torch2jax._errors import BridgeError
 from torch2jax._programs import tape
 from torch2jax._programs.graph import Graph, LinearMap
-from torch2jax._programs.program import Derived, Indices, Program, Run, Spec, Tensors, pick
-from torch2jax._torch import remedies, torch_private
+from torch2jax._programs.program import Body, Derived, Indices, Program, Run, Spec, Tensors, pick
+from torch2jax._torch import remedies
+
+# Forward mode by pulls takes one backward pass for each number in the result.
+MOST_PULLS = 4096
 
 
 def _token_spec(program: Program) -> Spec:
@@ -21,10 +24,6 @@ def _renamed(specs: list[Spec], role: str) -> tuple[Spec, ...]:
     return tuple(spec._replace(name=f"the {role} of {spec.name}") for spec in specs)
 
 
-def _split(tensors: Tensors, token: int) -> tuple[Tensors, torch.Tensor, Tensors]:
-    return tensors[:token], tensors[token], tensors[token + 1 :]
-
-
 class Taped(Derived):
     """inputs -> outputs, token. The token finds this run's graph on the tape."""
 
@@ -33,21 +32,17 @@ class Taped(Derived):
     def __init__(self, inner: Program, wrt: Indices) -> None:
         super().__init__(inner, wrt)
         self.wrt = wrt
-        self.shelf = inner.derive(tape.Shelf, wrt)
+        self.tape = inner.derive(tape.Tape, wrt)
         self.outputs = (*inner.outputs, _token_spec(inner))
         self.records = True
-        self.extensible = isinstance(inner, Taped)  # A Hessian product may follow.
-        if not self.higher_order and torch_private.CAN_MOVE_STORAGE:
-            self.trust = Trust()
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
-        taping = run.held is None and run.attempt.taping
-        if not (taping and self.shelf.has_room(run.attempt.device)):
+        if run.held is not None or not (run.attempt.may_tape and self.tape.has_room(run)):
             return [*self.inner(run, tensors), tape.blank_token(run)]
         graph = Graph(run, self.inner, tensors, self.wrt)
-        token = self.shelf.put(run, graph, tensors)
-        if self.extensible and graph.autograd:  # `Pushes` goes by the inner token, which is blank.
-            return [*graph.outputs[:-1], tape.mirrored(token), token]
+        return self._results(graph, self.tape.put(run, graph, tensors))
+
+    def _results(self, graph: Graph, token: torch.Tensor) -> Tensors:
         return [*graph.outputs, token]
 
     def untaped(self) -> Program:
@@ -68,40 +63,45 @@ class Skipped(Derived):
 class Linear(Derived):
     """inputs, token, linear operands -> results. Relates the inputs at `wrt` to outputs at `of`."""
 
-    def __init__(self, inner: Program, wrt: Indices, of: Indices) -> None:
+    def __init__(
+        self, inner: Program, wrt: Indices, of: Indices, operands: tuple[Spec, ...]
+    ) -> None:
         super().__init__(inner, wrt, of)
         self.wrt, self.of = wrt, of
-        self.shelf = inner.derive(tape.Shelf, wrt)
+        self.tape = inner.derive(tape.Tape, wrt)
         self.records = False
-        operands, self.outputs = self._specs(pick(inner.inputs, wrt), pick(inner.outputs, of))
         self.inputs = (*inner.inputs, _token_spec(inner), *operands)
-        self._token = len(inner.inputs)
-        self.linear = tuple(range(self._token + 1, len(self.inputs)))
+        self.token = len(inner.inputs)
+        self.linear = tuple(range(self.token + 1, len(self.inputs)))
 
-    def _specs(self, wrt: list[Spec], of: list[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
+        """The map at `primals`. Without a graph from the tape, the forward runs again."""
         raise NotImplementedError
 
-    def _at(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
-        raise NotImplementedError
-
-    def _take(self, run: Run, token: torch.Tensor) -> Graph | None:
+    def take_graph(self, run: Run, token: torch.Tensor) -> Graph | None:
         # An enclosing derivative must see the forward, and a taped graph hides it.
-        taped = self.shelf.take(run, token) if run.held is None else None
-        return None if taped and run.route.autograd and not taped.autograd else taped
-
-    def _map(self, run: Run, tensors: Tensors) -> LinearMap:
-        return self._at(run, tensors[: self._token], self._take(run, tensors[self._token]))
+        taped = self.tape.take(run, token) if run.held is None else None
+        return None if taped and run.strategy.autograd and not taped.autograd else taped
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
-        return self._map(run, tensors)(run, tensors[self._token + 1 :], False)
+        return self._map_at(run, tensors)(run, self.linear_operands(tensors), False)
 
-    def for_rows(
-        self, run: Run, tensors: Tensors, varying: Indices
-    ) -> Callable[[Run, Tensors], Tensors]:
-        if not run.route.share_graph or any(index <= self._token for index in varying):
+    def for_rows(self, run: Run, tensors: Tensors, varying: Indices) -> Body:
+        if not run.strategy.share_graph or any(index <= self.token for index in varying):
             return self
-        apply = self._map(run._replace(rows=run.rows[len(run.rows) - len(self.rows) :]), tensors)
-        return lambda run, row: apply(run, row[self._token + 1 :], True)
+        # All rows have the same primals, as in `jacrev`, so one forward serves them.
+        apply = self._map_at(run._replace(rows=run.rows[len(run.rows) - len(self.rows) :]), tensors)
+        return lambda run, row: apply(run, self.linear_operands(row), True)
+
+    def _map_at(self, run: Run, tensors: Tensors) -> LinearMap:
+        taped = self.take_graph(run, tensors[self.token])
+        return self.linear_map(run, tensors[: self.token], taped)
+
+    def linear_operands(self, tensors: Tensors) -> Tensors:
+        function, operands = self.function, tensors[self.token + 1 :]
+        if function.traits.writes_to_cotangents or function.options.copy_inputs:
+            return [operand.clone() for operand in operands]
+        return operands
 
 
 class Pullback(Linear):
@@ -109,25 +109,14 @@ class Pullback(Linear):
 
     label = "vjp"
 
-    def _specs(self, wrt: list[Spec], of: list[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    def __init__(self, inner: Program, wrt: Indices, of: Indices) -> None:
+        super().__init__(inner, wrt, of, _renamed(pick(inner.outputs, of), "cotangent"))
+        self.outputs = _renamed(pick(inner.inputs, wrt), "gradient")
         self.passes += 1
-        return _renamed(of, "cotangent"), _renamed(wrt, "gradient")
 
-    def _at(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
+    def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
         graph = taped or Graph(run, self.inner, primals, self.wrt)
-        habits = self.function.habits
-
-        def apply(run: Run, cotangents: Tensors, keep: bool) -> Tensors:
-            if habits.isolate:
-                cotangents = [cotangent.clone() for cotangent in cotangents]
-            return graph.pull(run, self.of, cotangents, keep)
-
-        return apply
-
-    def from_tape(self, run: Run, tensors: Tensors) -> Tensors | None:
-        """The results from just the token and the cotangents, if the graph is still on the tape."""
-        taped = self._take(run, tensors[0])
-        return self._at(run, (), taped)(run, tensors[1:], False) if taped else None
+        return lambda run, cotangents, keep: graph.pull(run, self.of, cotangents, keep)
 
     def transposed(self, results: Indices) -> Program:
         return self.inner.derive(Pushforward, tuple(pick(self.wrt, results)), self.of)
@@ -139,49 +128,82 @@ class Pushforward(Linear):
     label = "jvp"
 
     def __init__(self, inner: Program, wrt: Indices, of: Indices) -> None:
-        super().__init__(inner, wrt, of)
-        self._product = self._pushes = None
-        if isinstance(inner, Taped):
-            self._pushes = inner.inner.derive(Pushes, inner.wrt, wrt)
-        elif isinstance(inner, Pullback):
-            token = len(inner.inner.inputs)
-            moved = tuple(index for index in wrt if index < token)
-            moved_outputs = tuple(inner.of[index - token - 1] for index in wrt[len(moved) :])
-            wanted = tuple(pick(inner.wrt, of))
-            self._product = Product(inner.inner, inner.of, moved, moved_outputs, wanted)
-            self._pushes = inner.inner.derive(Pushes, inner.wrt, moved)
-
-    def _specs(self, wrt: list[Spec], of: list[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+        super().__init__(inner, wrt, of, _renamed(pick(inner.inputs, wrt), "tangent"))
+        self.outputs = _renamed(pick(inner.outputs, of), "tangent")
         self.passes += 2
-        return _renamed(wrt, "tangent"), _renamed(of, "tangent")
+        self.can_push_by_pulls = not inner.passes
 
-    def __call__(self, run: Run, tensors: Tensors) -> Tensors:
-        if self._pushes is None or run.held is not None or run.vmapped:
-            return super().__call__(run, tensors)
-        operands, token, tangents = _split(tensors, self._token)
-        taped, results = self._take(run, token), None
-        if self._product:
-            primals, inner_token, cotangents = _split(operands, len(self._product.forward.inputs))
-            results = self._pushes.product(
-                run, self._product, tape.mirrored(inner_token), primals, cotangents, tangents
-            )
-        elif taped:
-            results = self._pushes.push(run, taped, token, self.of, tangents)
-        return results or self._at(run, operands, taped)(run, tangents, False)
+    def take_graph(self, run: Run, token: torch.Tensor) -> Graph | None:
+        taped = super().take_graph(run, token)
+        if taped is None or run.strategy.by_pulls:
+            return taped
+        # Compiled code and fused layers record graphs whose backward cannot be differentiated.
+        fused = self.function.traits.calls_compiled_code or any(map(remedies.replaces, taped.nodes))
+        return None if fused else taped
 
-    def _take(self, run: Run, token: torch.Tensor) -> Graph | None:
-        taped = super()._take(run, token)
-        # Compiled code and fused layers record graphs that are good for one pass only.
-        if taped and (self.function.habits.compiled or any(map(remedies.replaces, taped.nodes))):
-            return None
-        return taped
+    def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
+        def record() -> Graph:
+            return Graph(run, self.inner, primals, self.wrt)
 
-    def _at(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
-        if self._product:
-            inner_primals, _, cotangents = _split(primals, len(self._product.forward.inputs))
-            if product := self._product.by_two_backwards(run, inner_primals, cotangents):
-                return product
-        return (taped or Graph(run, self.inner, primals, self.wrt)).pushforward(run, self.of)
+        if not run.strategy.by_pulls:
+            return (taped or record()).pushforward(run, self.of)
+        graph = taped or record()
+        shapes = [(y.shape, y.dtype) for y in pick(graph.outputs, self.of)]
+        _refuse_too_many_pulls(shapes)
+        for_each_pull = (lambda: graph) if run.strategy.share_graph else record
+        return lambda run, tangents, _: [
+            _push_by_pulls(run, for_each_pull, index, *shape, tangents)
+            for index, shape in zip(self.of, shapes, strict=True)
+        ]
 
     def transposed(self, results: Indices) -> Program:
         return self.inner.derive(Pullback, self.wrt, tuple(pick(self.of, results)))
+
+    def restricted(self, results: Indices) -> Program:
+        return self.inner.derive(Pushforward, self.wrt, tuple(pick(self.of, results)))
+
+
+def _refuse_too_many_pulls(outputs: list[tuple[torch.Size, torch.dtype]]) -> None:
+    pulls = sum(math.prod(shape) * (1 + dtype.is_complex) for shape, dtype in outputs)
+    if pulls > MOST_PULLS:
+        raise BridgeError(
+            "has a backward that cannot itself be differentiated, so forward mode takes one "
+            f"backward pass for each number in the result. That would be {pulls:,} passes, and the "
+            f"most is {MOST_PULLS:,}. Reduce the result inside the torch function, or use jax.vjp."
+        )
+
+
+def _push_by_pulls(
+    run: Run,
+    graph: Callable[[], Graph],
+    output: int,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    tangents: Tensors,
+) -> torch.Tensor:
+    """One output's tangent, as the Jacobian's rows times `tangents`.
+
+    Pulling the unit vector e gives the row g with Re<e, J t> = Re<g, t>. A complex entry takes a
+    second pull, of i e, for its imaginary part.
+    """
+
+    def along(entry: int, unit: complex) -> torch.Tensor:
+        cotangent = torch.zeros(math.prod(shape), dtype=dtype, device=tangents[0].device)
+        cotangent[entry].fill_(unit)
+        rows = graph().pull(run, (output,), [cotangent.view(shape)], True)
+        terms = [
+            (_precise(row).conj() * tangent).real.sum()
+            for row, tangent in zip(rows, tangents, strict=True)
+        ]
+        return sum(terms[1:], terms[0]) * unit
+
+    entries = [
+        along(entry, 1) + along(entry, 1j) if dtype.is_complex else along(entry, 1)
+        for entry in range(math.prod(shape))
+    ]
+    flat = torch.stack(entries) if entries else torch.zeros(0, device=tangents[0].device)
+    return flat.to(dtype).view(shape)
+
+
+def _precise(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.itemsize < 4 else tensor

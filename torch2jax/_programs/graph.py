@@ -1,25 +1,29 @@
 """A recorded forward pass, and pulling cotangents or pushing tangents through it."""
 
-import contextlib
 import copy
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from torch2jax._optimizations import node_hooks
 from torch2jax._programs import audit
-from torch2jax._programs.program import Indices, Run, Tensors, pick, replaced
+from torch2jax._programs.program import Body, Indices, Run, Tensors, pick, replaced
 from torch2jax._torch import randomness, torch_private
+from torch2jax._torch.transform_watch import StrategyCannotWork
 
-Forward = Callable[[Run, Tensors], Tensors]
 # Takes the linear operands, and whether the graph will be needed again.
 LinearMap = Callable[[Run, Tensors, bool], Tensors]
 
+# For a cotangent whose value does not matter. Zero would hide a part that leaves autograd.
+ARBITRARY = 2.0**-4
 
-class WouldLoseTerms(Exception):
-    """The route would run, but could lose a term without saying so."""
+
+class CannotBeAudited(StrategyCannotWork):
+    """The strategy would run, but could lose a term of a derivative without saying so."""
+
+
+class UsedAnotherThread(Exception):
+    """Not proof that `torch.func.vjp` cannot work: a library may only have been starting up."""
 
 
 class Graph:
@@ -28,82 +32,104 @@ class Graph:
     Cotangents are in torch's convention, the conjugate of JAX's.
     """
 
-    def __init__(self, run: Run, forward: Forward, inputs: Tensors, wrt: Indices) -> None:
-        self.autograd, self.wrt = run.route.autograd, wrt
-        if self.autograd and run.vmapped:  # Batched results would all seem not to require grad.
-            raise WouldLoseTerms
-        self.held: list[Any] = [] if run.held is None else run.held
-        inside = run._replace(held=self.held)
-        first_node = torch_private.next_node_number()
+    leaves: Tensors  # The inputs at `wrt`, as autograd tracks them.
+    roots: Tensors  # The results, as autograd tracks them.
+    outputs: Tensors  # The results, for use outside this derivative.
 
-        def record(leaves: Tensors) -> Tensors:
+    def __init__(self, run: Run, forward: Body, inputs: Tensors, wrt: Indices) -> None:
+        self.autograd, self.wrt = run.strategy.autograd, wrt
+        if self.autograd and run.vmapped:  # Batched results would all seem not to require grad.
+            raise CannotBeAudited("takes its gradients from torch.autograd.grad")
+        self.held = [] if run.held is None else run.held
+        inside = run._replace(held=self.held, func_levels=run.func_levels + (not self.autograd))
+        hooks = run.attempt.hooks
+        next_hook, handovers = RemovableHandle.next_id, hooks.thread_handovers
+
+        def record(*leaves: torch.Tensor) -> tuple[torch.Tensor, Tensors]:
             self.leaves = leaves
             self.roots = list(forward(inside, replaced(inputs, wrt, leaves)))
-            return self.roots
+            # The results leave `torch.func.vjp` as its auxiliary value, which may hold integers.
+            return leaves[0], self.roots
 
         chosen = pick(inputs, wrt)
-        self.outputs: Any
         if self.autograd:
             # A view keeps this derivative apart from an enclosing one through the same tensor.
-            self.outputs = record(
-                [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in chosen]
+            fresh = (
+                x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in chosen
             )
-        elif run.attempt.learning:
-            self.outputs = torch.func.vjp(lambda xs: (xs[0], record(xs)), chosen, has_aux=True)[-1]
+            self.outputs = record(*fresh)[1]
         else:
-            self.outputs = torch_private.record_like_vjp(record, chosen)
-        self.node_count = torch_private.next_node_number() - first_node
+            self.outputs = torch.func.vjp(record, *chosen, has_aux=True)[-1]  # type: ignore[assignment]
+            if hooks.thread_handovers != handovers:
+                raise UsedAnotherThread("torch.func.vjp cannot see work on another thread")
+        # A hook can change a gradient as a custom backward can, but leaves no node to tell by.
+        self.has_hooks = RemovableHandle.next_id != next_hook
         self._generators = randomness.current().snapshot()
-        if run.attempt.learning:
-            audit.refuse_missing_derivatives(self.nodes)
+        self._read_nodes()
+        run.attempt.met_custom_backward |= bool(self.custom_nodes)
 
-    @functools.cached_property
-    def nodes(self) -> list[Any]:
-        return audit.nodes(self.roots, self.leaves)
+    def _read_nodes(self) -> None:
+        # On every call, because any call may be the first to take a branch.
+        self.nodes = audit.nodes_between(self.roots, (leaf.grad_fn for leaf in self.leaves))
+        foreign = audit.foreign_nodes(self.nodes)
+        self.custom_nodes = list(filter(audit.is_custom, foreign))
+        for node in foreign:
+            audit.guard_missing_derivative(node)
 
-    @functools.cached_property
-    def custom_nodes(self) -> list[Any]:
-        return list(filter(torch_private.is_custom_node, self.nodes))
+    @property
+    def has_custom_backward(self) -> bool:
+        """Whether the user's code runs in the backward, which may then be no true gradient."""
+        return self.has_hooks or bool(self.custom_nodes)
 
-    def extended(self, roots: Tensors, first_node: int) -> "Graph":
-        """This graph with other roots, which autograd has computed from it since `first_node`."""
+    def with_roots(self, roots: Tensors) -> "Graph":
+        """This graph, extended to tensors that autograd has since computed from it."""
         graph = copy.copy(self)
-        vars(graph).pop("nodes", None)
         graph.roots = graph.outputs = list(roots)
-        graph.node_count += torch_private.next_node_number() - first_node
+        graph._read_nodes()
         return graph
 
-    def pull(self, run: Run, outputs: Indices, cotangents: Tensors, keep: bool) -> Tensors:
+    def pull(
+        self, run: Run, outputs: Indices, cotangents: Tensors, keep: bool, for_values: bool = True
+    ) -> Tensors:
         """The cotangents of the leaves. Without `keep`, this frees the graph."""
         enclosed = run.held is not None
-        hooks: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if enclosed and self.custom_nodes:
-            if not self.autograd:
-                raise WouldLoseTerms
-            hooks = audit.differentiable_backwards(self.custom_nodes)
-        elif run.attempt.destinations and not enclosed and not self.custom_nodes:
-            hooks = run.attempt.destinations.during(self.nodes)
+        arguments = pick(self.roots, outputs), self.leaves, cotangents, keep, enclosed
         if self._generators:
             randomness.current().resume(self._generators)
-        with hooks:
-            return gradients(pick(self.roots, outputs), self.leaves, cotangents, keep, enclosed)
+        if self.custom_nodes:
+            if not enclosed:
+                return gradients(*arguments)
+            if not self.autograd:
+                raise CannotBeAudited("has a custom backward, which must be checked row by row")
+            with audit.differentiable_backwards(self.custom_nodes, self.nodes):
+                return gradients(*arguments)
+        plugins = run.attempt.plugins if not (enclosed and for_values) else ()
+        unhooks = [undo for p in plugins for undo in p.hook_backward(self.nodes, for_values)]
+        try:
+            return gradients(*arguments)
+        finally:
+            for unhook in unhooks:
+                unhook()
 
     def pushforward(self, run: Run, outputs: Indices) -> LinearMap:
-        """The map from the leaves' tangents to the outputs': the transpose of `pull`."""
-        # `pull` is linear, so any cotangents do.
-        point = [torch.full_like(y, node_hooks.ARBITRARY) for y in pick(self.outputs, outputs)]
-        # Only its graph is used, except by the audits.
-        audited = run.attempt.learning or self.custom_nodes
-        with node_hooks.without_products(() if audited else self.nodes):
-            backward = Graph(
-                run._replace(route=run.route._replace(autograd=self.autograd)),
-                lambda inside, given: self.pull(inside, outputs, [c.clone() for c in given], True),
-                point,
-                tuple(range(len(point))),
-            )
-        # Hooks leave no node to audit, so the first run checks the whole pass.
-        if run.attempt.learning and audit.loses_a_part(backward.roots, backward.leaves):
-            raise audit.not_differentiable("a hook or a backward in it")
+        """The map from the leaves' tangents to the outputs', as the transpose of `pull`.
+
+        `pull` is linear in the cotangents, so its derivative with respect to them is its transpose,
+        at any point. `torch.func.jvp` would not do: it drops the term of a `custom_op` that has
+        only a backward, and it differentiates through `no_grad`.
+        """
+        audited = run.attempt.first_run or self.has_hooks
+        if self.has_hooks and run.vmapped:
+            raise CannotBeAudited("has a gradient hook, which must be checked row by row")
+
+        def pull(inside: Run, given: Tensors) -> Tensors:
+            return self.pull(inside, outputs, [c.clone() for c in given], True, for_values=audited)
+
+        point = [torch.full_like(y, ARBITRARY) for y in pick(self.outputs, outputs)]
+        same_engine = run._replace(strategy=run.strategy._replace(autograd=self.autograd))
+        backward = Graph(same_engine, pull, point, tuple(range(len(point))))
+        if audited and audit.loses_a_part(backward.roots, backward.leaves):
+            raise audit.NotDifferentiable("a hook or a backward in it")
         everything = tuple(range(len(self.leaves)))
         return lambda run, tangents, keep: backward.pull(run, everything, tangents, keep)
 
@@ -116,12 +142,10 @@ def gradients(
     Zeros for the others would not do: zero times an infinite derivative is NaN.
     """
     pairs = [pair for pair in zip(roots, cotangents, strict=True) if pair[0].requires_grad]
-    found: Any = [None] * len(leaves)
+    found: audit.Gradients = [None] * len(leaves)
     if pairs:
-        roots, cotangents = zip(*pairs, strict=True)
-        found = torch_private.grad(
-            roots, leaves, cotangents, keep or differentiable, differentiable
-        )
+        roots, seeds = zip(*pairs, strict=True)
+        found = torch_private.grad(roots, leaves, seeds, keep or differentiable, differentiable)
     return [
         torch.zeros_like(leaf) if g is None else g if g.layout == torch.strided else g.to_dense()
         for leaf, g in zip(leaves, found, strict=True)

@@ -4,21 +4,19 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
-if TYPE_CHECKING:
-    from torch2jax._optimizations.in_place_gradients import Destinations
-    from torch2jax._optimizations.shared_weights import Custody, Trust
-    from torch2jax._programs.user_function import Function
+from torch2jax._options import Options
+from torch2jax._programs.records import FunctionTraits, ProgramHistory, Strategy
+from torch2jax._torch.devices import Device
+from torch2jax._torch.patches import Hooks
 
 Tensors = Sequence[torch.Tensor]
 Indices = tuple[int, ...]
-Places = dict[int, tuple[int, int]]  # Operand -> its address and bytes.
-# A step of a backward pass -> the result that it makes, and in what shape.
-Guesses = dict[Any, tuple[int, tuple[int, ...]]]
+Nodes = Sequence[torch.autograd.graph.Node]
 T = TypeVar("T")
 
 
@@ -38,54 +36,99 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Route(NamedTuple):
-    """One way to run a program. Every route that succeeds gives the same result."""
+class Plugin:
+    """An optimization's part in one attempt, in the order of its steps. The defaults do nothing."""
 
-    autograd: bool = False  # `torch.autograd.grad` rather than `torch.func.vjp`.
-    loops: int = 0  # How many of the outermost vmap levels loop rather than use `torch.vmap`.
-    share_graph: bool = True  # Whether rows with the same primals pull through one graph.
+    def inputs_to_share(self, in_xlas_memory: dict[int, torch.Tensor]) -> Container[int]:
+        """The inputs that a graph may point at although it outlives the call."""
+        return ()
+
+    def note_inputs(self, inputs: Tensors) -> None:
+        """These are what the program gets."""
+
+    def note_for_tape(self, leaves: dict[int, torch.Tensor], has_custom_nodes: bool) -> object:
+        """A graph goes on the tape. The result is filed with it."""
+        return None
+
+    def accepts(self, note: object) -> bool:
+        """Whether a graph that was filed with this note may be used."""
+        return True
+
+    def hook_backward(self, nodes: Nodes, values_are_used: bool) -> list[Callable[[], None]]:
+        """Hook the nodes of a backward pass that is about to run. Returns how to unhook them."""
+        return []
+
+    def results_to_write(self, results: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Those results that are not yet in XLA's buffers."""
+        return results
+
+    def finish(self, succeeded: bool) -> Indices:
+        """The inputs and results have been dropped. After an interrupt this may be called again.
+
+        Returns the shared inputs that it leaves in XLA's memory, and from now on answers for.
+        """
+        return ()
 
 
 @dataclasses.dataclass
 class Attempt:
-    """What all parts of one try at running a program share."""
+    """One try at running a program: what all its parts share, and what they see the function do."""
 
-    device: torch.device
-    ordinal: int = 0  # XLA's number for the device, which tells CPU devices apart.
-    learning: bool = False  # The program's first run, which affords the costly checks.
-    taping: bool = False
+    device: Device
+    strategy: Strategy
+    first_run: bool  # It runs on copies, and affords the costly checks.
+    may_tape: bool
+    plugins: list[Plugin] = dataclasses.field(default_factory=list)
+    before_user_code: Callable[[], None] = lambda: None
+
+    hooks: Hooks = dataclasses.field(default_factory=Hooks)
     used_tape: bool = False
-    weights: Places | None = None  # Those that are in XLA's memory.
-    custody: "Custody | None" = None  # For the graph that it files.
-    claimed: "list[Custody] | None" = None  # Of the graphs that it has asked the tape for.
-    destinations: "Destinations | None" = None
+    drew: bool = False
+    took_gradients: bool = False
+    met_custom_backward: bool = False
+    written_inputs: Sequence[int] = ()
+    kept_inputs: Sequence[int] = ()
 
 
 class Run(NamedTuple):
     """Where in an attempt a program is called."""
 
     attempt: Attempt
-    route: Route
+    strategy: Strategy  # For what is left of the program from here on.
     rows: Indices = ()  # Sizes of the program's own vmap levels in this shard or chunk.
     vmapped: Indices = ()  # Sizes of the enclosing calls of `torch.vmap`.
     leading: Indices = ()  # Batch axes that the user's function handles itself.
-    # Inside a derivative: the things that its graph must keep alive.
-    held: list[Any] | None = None
+    # None outside a derivative. Inside one: the things that its graph must keep alive.
+    held: list[object] | None = None
+    func_levels: int = 0  # How many calls of `torch.func.vjp` enclose it.
 
 
-@dataclasses.dataclass
-class Plan:
-    """What running a program has taught."""
+Body = Callable[[Run, Tensors], Tensors]
 
-    learning: bool = True
-    route: Route | None = None
-    chosen_for: tuple[bool, str] | None = None  # `Habits.route_limits` at that choice.
-    why_loop: str = ""
-    copied: dict[int, str] = dataclasses.field(default_factory=dict)  # Operand -> reason.
-    guesses: Guesses | None = None  # None until a run has looked for some.
+
+class RootFunction(Protocol):
+    """What every program knows of the user's function, from which it is derived."""
+
+    name: str
+    source: object  # The user's function or module.
+    options: Options
+    traits: FunctionTraits
+    inputs: tuple[Spec, ...]  # Every derived program's operands begin with these.
+    weights: int  # How many leading operands are a module's weights.
+    seeded: bool  # Whether the last operand is a key.
+    eager: Callable[[], object]  # A weak reference to its programs compiled for eager calls.
+    exported: list[object]  # Runners that no executable owns.
+
+    def digest(self) -> str:
+        """Equal in two processes only for the same function."""
+
+
+# An optimization may have `derive` make a subclass of its own in place of a kind of program.
+REPLACEMENTS: dict[object, type] = {}
 
 
 class Program:
+    function: RootFunction
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     rows: Indices = ()  # Sizes of the vmap levels, outermost first.
@@ -94,42 +137,43 @@ class Program:
     linear: Indices = ()  # Operands in which it is linear.
     shared = False  # Whether one run stands for many, so that it must not draw.
     skipped = False  # Whether its results are zeros that need no call.
-    extensible = False  # Whether a later call adds to its graph, which needs autograd.
-    trust: "Trust | None" = None  # If its graph may borrow weights.
+    needs_autograd = False  # Whether `torch.func.vjp` cannot record its graph.
+    can_push_by_pulls = False  # Whether it is forward mode of the first order.
+    is_plain = False  # Whether it only calls the user's function, once.
+    finds_shapes = False  # Whether it runs while JAX traces, outside XLA.
+    sees_values = True  # Whether it runs on real tensors.
 
     def __init__(self) -> None:
-        self.plan = Plan()
-        self._derived: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+        self.history = ProgramHistory()
+        self._derived: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
 
-    @property
-    def function(self) -> "Function":
-        raise NotImplementedError
+    @functools.cached_property
+    def input_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.inputs)
 
     @functools.cached_property
     def differentiates(self) -> bool:
         return self.passes > 0 or self.records
 
-    @property
-    def may_draw(self) -> bool:
-        """Whether two runs on the same operands may differ."""
-        refuses = self.differentiates or self.shared
-        return not (refuses or self.function.seeded or self.function.habits.draws is False)
-
-    @property
-    def seen_to_draw(self) -> bool:
-        """Whether tracing showed that they do."""
-        return self.may_draw and bool(self.function.habits.draws)
-
     @functools.cached_property
     def higher_order(self) -> bool:
         return self.passes + self.records > 1
 
+    @property
+    def may_draw(self) -> bool:
+        """Whether two runs on the same operands may differ."""
+        refuses = self.differentiates or self.shared
+        return not (refuses or self.function.seeded or self.function.traits.draws is False)
+
+    @property
+    def seen_to_draw(self) -> bool:
+        """Whether tracing showed that they do."""
+        return self.may_draw and bool(self.function.traits.draws)
+
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
         raise NotImplementedError
 
-    def for_rows(
-        self, run: Run, tensors: Tensors, varying: Indices
-    ) -> Callable[[Run, Tensors], Tensors]:
+    def for_rows(self, run: Run, tensors: Tensors, varying: Indices) -> Body:
         """This program, for many calls that differ from `tensors` only at `varying`."""
         return self
 
@@ -141,12 +185,17 @@ class Program:
         """This program without its last result, a token."""
         raise NotImplementedError
 
-    def derive(self, kind: Callable[..., T], *args: Any) -> T:
+    def restricted(self, results: Indices) -> "Program | None":
+        """A program with only these results, if leaving the others out spares their work."""
+        return None
+
+    def derive(self, kind: Callable[..., T], *args: Hashable) -> T:
         """`kind(self, *args)`, and the same object for as long as anything holds it."""
-        derived = self._derived.get((kind, args))
+        key = (REPLACEMENTS.get(kind, kind), args)
+        derived = self._derived.get(key)
         if derived is None:
-            derived = self._derived.setdefault((kind, args), kind(self, *args))
-        return derived
+            derived = self._derived.setdefault(key, key[0](self, *args))
+        return derived  # type: ignore[return-value]
 
 
 class Derived(Program):
@@ -154,16 +203,12 @@ class Derived(Program):
 
     label: str
 
-    def __init__(self, inner: Program, *args: Any) -> None:
+    def __init__(self, inner: Program, *args: Hashable) -> None:
         super().__init__()
-        self.inner, self.args = inner, args
+        self.inner, self.args, self.function = inner, args, inner.function
         self.inputs, self.outputs, self.rows = inner.inputs, inner.outputs, inner.rows
         self.passes, self.records = inner.passes, inner.records
         self.shared = inner.shared
-
-    @functools.cached_property
-    def function(self) -> "Function":
-        return self.inner.function
 
     def __repr__(self) -> str:
         return f"{self.label}({self.inner!r})"

@@ -1,69 +1,69 @@
-"""Keeps a forward's graph for its backward. It is only a cache: a miss recomputes."""
+"""Keeps a forward's graph for its backward. It is only a cache: a miss recomputes.
+
+The forward returns a token, (serial, row) for each row, which JAX carries to the backward as it
+would any residual. The serial names the graph. The row numbers make rows that JAX has reordered or
+resharded miss.
+
+No lock is needed, and an interrupt at any line does no harm: each step is one operation on a dict,
+and the worst that a half-done change leaves is a line in the ledger for a graph that is gone.
+"""
 
 import collections
-import functools
+import itertools
 import math
-import os
-import pathlib
 import secrets
-import threading
 import weakref
 from typing import NamedTuple
 
 import torch
 
-from torch2jax._optimizations.shared_weights import Custody
 from torch2jax._programs import audit
 from torch2jax._programs.graph import Graph
 from torch2jax._programs.program import Indices, Program, Run, Tensors
 from torch2jax._torch import torch_private
+from torch2jax._torch.devices import Device, device_for
+from torch2jax._torch.tensors import unwrap
 
 MAX_ENTRIES = 4096
-# A shelf may fill this much with graphs that nothing has yet shown a use for.
+# A program may fill this much with graphs that nothing has yet shown a use for.
 UNCLAIMED_BYTES = 64 * 2**20
 _SERIALS = 2**31 - 1
 _REMEASURE_EVERY = 256
+_BYTES_PER_ENTRY = 8192
 
-_lock = threading.RLock()
 _limit: int | None = None
 
 
-class _Entry(NamedTuple):
+class TapeEntry(NamedTuple):
     graph: Graph
-    nbytes: int
     device: torch.device
     made_for: tuple[int, Indices, Indices]
-    custody: Custody | None
+    notes: list[object]  # From the optimizations.
 
 
-class _Contents:
-    """One shelf's entries by serial, oldest first."""
+class _Entries:
+    """One program's entries by serial, oldest first. The ledger must not keep its `Tape` alive."""
 
     def __init__(self) -> None:
-        self.entries: collections.OrderedDict[int, _Entry] = collections.OrderedDict()
-        self.nbytes = 0
+        self.by_serial: dict[int, TapeEntry] = {}
 
-    def add(self, serial: int, entry: _Entry) -> None:
-        self.entries[serial] = entry
-        self.nbytes += entry.nbytes
-        _by_age[entry.device][self, serial] = None
-        _used[entry.device] += entry.nbytes
+    def add(self, serial: int, entry: TapeEntry, nbytes: int) -> None:
+        _ledgers[entry.device][self, serial] = nbytes
+        self.by_serial[serial] = entry
 
-    def remove(self, serial: int) -> None:
-        if entry := self.entries.pop(serial, None):
-            self.nbytes -= entry.nbytes
-            del _by_age[entry.device][self, serial]
-            _used[entry.device] -= entry.nbytes
+    def pop(self, serial: int) -> TapeEntry | None:
+        entry = self.by_serial.pop(serial, None)
+        if entry is not None:
+            _ledgers[entry.device].pop((self, serial), None)
+        return entry
 
-    def clear(self) -> None:
-        with _lock:
-            for serial in list(self.entries):
-                self.remove(serial)
+    def keep_newest(self, count: int) -> None:
+        for serial in list(self.by_serial)[: -count or None]:
+            self.pop(serial)
 
 
-_by_age: dict[torch.device, collections.OrderedDict[tuple[_Contents, int], None]]
-_by_age = collections.defaultdict(collections.OrderedDict)
-_used: collections.Counter[torch.device] = collections.Counter()
+# For each device, the size of every entry of every program, oldest first.
+_ledgers: dict[torch.device, dict[tuple[_Entries, int], int]] = collections.defaultdict(dict)
 
 
 def set_tape_limit(nbytes: int | None) -> None:
@@ -86,133 +86,123 @@ def set_tape_limit(nbytes: int | None) -> None:
     global _limit
     if nbytes is not None and (isinstance(nbytes, bool) or not nbytes >= 0):
         raise ValueError(f"the tape limit must be a number of bytes or None, not {nbytes!r}")
-    with _lock:
-        _limit = nbytes
-        for device in list(_by_age):
-            shrink(device, limit(device))
+    _limit = nbytes
+    for device in list(_ledgers):
+        shrink(device, limit(device_for(device)))
 
 
-def limit(device: torch.device) -> int:
-    return _default_limit(device) if _limit is None else _limit
+def limit(device: Device) -> int:
+    return device.default_tape_bytes() if _limit is None else _limit
 
 
 def bytes_used(device: torch.device) -> int:
-    return _used[device]
-
-
-@functools.cache
-def _default_limit(device: torch.device) -> int:
-    if device.type == "cuda":
-        return (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) // 2
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            memory = min(memory, int(pathlib.Path("/sys/fs/cgroup", name).read_text()))
-        except (OSError, ValueError):  # Not in a container, or in one without a limit.
-            continue
-    return memory // 8
+    return sum(_ledgers[device].values())
 
 
 def shrink(device: torch.device, nbytes: int) -> None:
-    with _lock:
-        oldest_first = _by_age[device]
-        while oldest_first and (_used[device] > nbytes or len(oldest_first) > MAX_ENTRIES):
-            contents, serial = next(iter(oldest_first))
-            contents.remove(serial)
+    """Drop the oldest graphs until the rest fit."""
+    ledger, used = _ledgers[device], bytes_used(device)
+    if used > nbytes or len(ledger) > MAX_ENTRIES:
+        for entries, serial in list(ledger):
+            if used <= nbytes and len(ledger) <= MAX_ENTRIES:
+                break
+            used -= ledger.get((entries, serial), 0)
+            entries.pop(serial)
+            ledger.pop((entries, serial), None)
 
 
 def blank_token(run: Run) -> torch.Tensor:
-    return torch.zeros((*run.rows, 2), dtype=torch.int32, device=run.attempt.device)
+    return torch.zeros((*run.rows, 2), dtype=torch.int32, device=run.attempt.device.torch_device)
 
 
-def mirrored(token: torch.Tensor) -> torch.Tensor:
-    """A token that misses on every shelf until it is mirrored back."""
-    return -token
+def number_rows(tokens: torch.Tensor) -> torch.Tensor:
+    """Tokens that `torch.vmap` has just repeated along a new first axis, with that axis counted."""
+    size, rows_within = len(tokens), math.prod(tokens.shape[1:-1])
+    firsts = torch.arange(
+        0, size * rows_within, rows_within, dtype=torch.int32, device=tokens.device
+    )
+    offsets = torch.nn.functional.pad(firsts[:, None], (1, 0))
+    return tokens + offsets.view(size, *[1] * (tokens.dim() - 2), 2)
 
 
-def _token(serial: int, run: Run) -> torch.Tensor:
-    """(serial, row) for each row, so that rows which JAX has reordered or resharded miss."""
-    shape = run.vmapped + run.rows
-    if not shape:
-        return torch.full((2,), serial, dtype=torch.int32, device=run.attempt.device)
-    rows = torch.arange(math.prod(shape), dtype=torch.int32, device=run.attempt.device)
-    return torch.stack([torch.full_like(rows, serial), rows], -1).view(*shape, 2)
+def _token(serial: int, rows: Indices, device: Device) -> torch.Tensor:
+    if not rows:  # `torch.tensor` would copy from the host, for which a GPU call must wait.
+        return torch.arange(serial, -1, -serial, dtype=torch.int32, device=device.torch_device)
+    numbers = torch.arange(math.prod(rows), dtype=torch.int32, device=device.torch_device)
+    return torch.stack([torch.full_like(numbers, serial), numbers], -1).view(*rows, 2)
 
 
-def _serial_of(token: torch.Tensor) -> int:
-    return int(token.flatten()[0]) if token.dim() > 1 else token.tolist()[0]
+def serial_of(token: torch.Tensor, device: Device) -> int:
+    return device.read(token if token.dim() == 1 else token.flatten()[:2])[0]
 
 
-class Shelf:
+class Tape:
     """The graphs of one program, recorded with respect to one set of its operands."""
 
     def __init__(self, program: Program, wrt: Indices) -> None:
-        self._contents = _Contents()
-        weakref.finalize(self, self._contents.clear)
-        # A random start keeps tokens from other shelves and processes from matching.
-        self._serial = secrets.randbelow(_SERIALS)
-        # JAX does not say when it drops a pullback, so a shelf stays shallow until a backward
-        # asks for a graph further back.
+        self._entries = _Entries()
+        weakref.finalize(self, self._entries.keep_newest, 0)
+        # A random start keeps tokens from other programs and processes from matching.
+        self._counter = itertools.count(secrets.randbelow(_SERIALS))
+        self._last_serial = 0
+        # JAX does not say when it drops a pullback, so a tape stays shallow until a backward asks
+        # for a graph further back.
         self._depth = 2
+        # Measuring is slow, so graphs with equally many nodes are taken to be equally large.
         self._sizes: dict[int, int] = {}
         self._last_size = 0
         self._uses = 0
 
-    def has_room(self, device: torch.device) -> bool:
+    def has_room(self, run: Run) -> bool:
         self._uses += 1
         if self._uses % _REMEASURE_EVERY == 0:  # Sizes can depend on values.
             self._sizes.clear()
             self._last_size = 0
-        return self._last_size <= limit(device)
+        return self._last_size <= limit(run.attempt.device)
 
-    def put(
-        self, run: Run, graph: Graph, inputs: Tensors, like: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """File a graph and return its token: a new one, or the one that another shelf gave out."""
-        nbytes = self._sizes.get(graph.node_count)
+    def put(self, run: Run, graph: Graph, inputs: Tensors, serial: int = 0) -> torch.Tensor:
+        """File a graph and return its token. `serial` may be one that another tape gave out."""
+        attempt, device = run.attempt, run.attempt.device
+        nbytes = self._sizes.get(len(graph.nodes))
         if nbytes is None:
-            nbytes = audit.bytes_held(graph.nodes, [*inputs, *graph.roots]) + 8192
-            self._sizes[graph.node_count] = nbytes
+            nbytes = audit.bytes_held(graph.nodes, [*inputs, *graph.roots]) + _BYTES_PER_ENTRY
+            self._sizes[len(graph.nodes)] = nbytes
         self._last_size = nbytes
-        device, custody, contents = run.attempt.device, run.attempt.custody, self._contents
-        given = None if like is None else _serial_of(like)
-        with _lock:
-            self._serial = serial = given or self._serial % _SERIALS + 1
-            if nbytes <= limit(device):
-                contents.add(serial, _Entry(graph, nbytes, device, _circumstances(run), custody))
-                if custody:
-                    custody.file(graph)
-            while len(contents.entries) > self._depth and contents.nbytes > UNCLAIMED_BYTES:
-                contents.remove(next(iter(contents.entries)))
-            shrink(device, limit(device))
+        self._last_serial = serial = serial or next(self._counter) % _SERIALS + 1
+        if nbytes <= (room := limit(device)):
+            leaves = dict(zip(graph.wrt, graph.leaves, strict=True))
+            notes = [p.note_for_tape(leaves, bool(graph.custom_nodes)) for p in attempt.plugins]
+            entry = TapeEntry(graph, device.torch_device, _circumstances(run), notes)
+            self._entries.add(serial, entry, nbytes)
+            if len(self._entries.by_serial) > (most := max(self._depth, UNCLAIMED_BYTES // nbytes)):
+                self._entries.keep_newest(most)
+            shrink(device.torch_device, room)
         with torch_private.outside_transforms():
-            token = _token(serial, run)
-        return torch_private.as_rows(token, len(run.vmapped))
+            return _token(serial, run.rows, device)
 
     def take(self, run: Run, token: torch.Tensor) -> Graph | None:
         """Remove and return the graph filed under `token`, if it is still there."""
-        if not self._last_size:
+        if not self._last_serial:
             return None
+        attempt, rows = run.attempt, run.vmapped + run.rows
         with torch_private.outside_transforms():
-            token = torch_private.unwrap(token)
-            serial = _serial_of(token)
-            in_order = token.dim() == 1 or torch.equal(token, _token(serial, run))
-        with _lock:
-            entry = self._contents.entries.get(serial)
+            token = unwrap(token)
+            serial = serial_of(token, attempt.device)
+            entry = self._entries.pop(serial)
             if entry is None:
-                distance = (self._serial - serial) % _SERIALS + 1
+                distance = (self._last_serial - serial) % _SERIALS + 1
                 if serial and distance <= 2 * MAX_ENTRIES:
                     self._depth = max(self._depth, distance)
                 return None
-            self._contents.remove(serial)
-        if entry.custody and not entry.custody.claim(run.attempt):
-            return None
-        same_rows = token.shape[:-1] == run.vmapped + run.rows
-        if not (in_order and same_rows and entry.made_for == _circumstances(run)):
-            return None
-        run.attempt.used_tape = True
+            verdicts = [plugin.accepts(note) for note in entry.notes for plugin in attempt.plugins]
+            usable = all(verdicts) and entry.made_for == _circumstances(run)
+            if not (usable and token.shape[:-1] == rows):
+                return None
+            if rows and not torch.equal(token, _token(serial, rows, attempt.device)):
+                return None
+        attempt.used_tape = True
         return entry.graph
 
 
 def _circumstances(run: Run) -> tuple[int, Indices, Indices]:
-    return run.attempt.ordinal, run.vmapped, run.rows
+    return run.attempt.device.ordinal, run.vmapped, run.rows

@@ -1,146 +1,162 @@
 """The program at the root of all others: the user's function, for one signature."""
 
-import contextlib
-import dataclasses
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 
 from torch2jax import _dtypes
 from torch2jax._errors import BridgeError
 from torch2jax._options import Options
+from torch2jax._programs.fingerprint import fingerprint
 from torch2jax._programs.program import Program, Run, Spec, Tensors
+from torch2jax._programs.records import FunctionTraits
 from torch2jax._torch import randomness, thread_state, torch_private
+from torch2jax._torch.tensors import unwrap
+from torch2jax._torch.transform_watch import TransformWatch
+
+T = TypeVar("T")
 
 
 class FlatCall(Protocol):
     """Calls the user's code on flat tensors and returns the flat leaves of its result."""
 
     name: str
-    source: Any  # The user's function or module.
+    source: Callable[..., object]  # The user's function or module.
     declared: bool  # Whether the outputs come from `output_shapes`.
     positional: bool  # Whether `source` takes the flat tensors as they are.
     one_tensor: bool  # Whether it returns a bare tensor.
 
     @property
-    def identity(self) -> tuple[Any, ...]:
+    def identity(self) -> tuple[object, ...]:
         """All that decides what it computes."""
 
-    def call(self, tensors: list[torch.Tensor], run: Run | None) -> list[Any]: ...
+    def call(self, tensors: list[torch.Tensor], run: Run | None) -> Sequence[object]: ...
 
-    def leaves(self, result: Any) -> list[Any]: ...
-
-
-@dataclasses.dataclass
-class Habits:
-    """What the user's code has been seen to do."""
-
-    draws: bool | None = None  # None if it did not run while tracing.
-    writes: set[int] = dataclasses.field(default_factory=set)
-    needs_grad_inputs: bool = False
-    reads_requires_grad: bool = False
-    takes_gradients: bool = False
-    compiled: bool = False
-    custom_backward: bool = False
-    avoid_cudnn: bool = False  # Its recurrent layers have one derivative, in train mode only.
-    isolate: bool = False  # Clone every input and cotangent before the user's code gets it.
-    why_autograd: str = ""
-
-    @property
-    def route_limits(self) -> tuple[bool, str]:
-        """The habits that rule routes out."""
-        return self.compiled, self.why_autograd
+    def leaves(self, result: object) -> Sequence[object]: ...
 
 
-class Function(Program):
+class UserFunction(Program):
+    is_plain = True
+    outputs: tuple[Spec, ...] = ()  # Set once they have been found.
+
     def __init__(
         self,
         flat: FlatCall,
         options: Options,
         inputs: tuple[Spec, ...],
-        outputs: tuple[Spec, ...],
         *,
         widened: dict[int, torch.dtype],
-        habits: Habits,
         weights: int,
         seeded: bool,
         x64: bool,
     ) -> None:
+        """`widened` has the inputs that the user's code gets in a wider dtype than JAX's."""
         super().__init__()
-        self.flat, self.options, self.inputs, self.outputs = flat, options, inputs, outputs
-        self.widened, self.habits, self.x64 = widened, habits, x64
-        self.weights = weights  # How many leading operands are a module's weights.
-        self.seeded = seeded  # Whether the last operand is a key.
+        self.flat, self.options, self.inputs = flat, options, inputs
+        self.widened, self.weights, self.seeded, self.x64 = widened, weights, seeded, x64
         self.name = flat.name
-        self.eager: Callable[[], Any] = lambda: None  # A weak reference to its compiled programs.
-        self.exported: list[Any] = []  # Runners that no executable owns.
-        habits.isolate = options.copy_inputs
+        self.source: object = flat.source
+        self.traits = FunctionTraits()
+        self.eager: Callable[[], object] = lambda: None
+        self.exported: list[object] = []
+        # The state whose new value is a result. It is cloned, written to or not.
+        self.updated_inputs: frozenset[int] = frozenset()
 
     @property
-    def function(self) -> "Function":
-        return self
+    def function(self) -> "UserFunction":  # type: ignore[override]
+        return self  # An attribute would be a cycle, which keeps the user's closure alive.
 
     def __repr__(self) -> str:
         return self.name
 
+    def digest(self) -> str:
+        types = (self.inputs, self.outputs, self.widened, self.options.autocast)
+        return f"{types}{fingerprint(*self.flat.identity)}"
+
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
-        tensors = list(tensors)
         if self.seeded:
-            key = tensors.pop()
+            *tensors, key = tensors
             # Under `torch.vmap` any draw is refused, and the rows then loop with their own keys.
-            randomness.current().seed([] if run.vmapped else torch_private.unwrap(key).tolist())
-        for index in range(len(tensors)) if self.habits.isolate else self.habits.writes:
-            tensors[index] = tensors[index].clone()
-        self.widen(tensors)
-        if self.habits.needs_grad_inputs:
-            tensors = requiring_grad(tensors)
-        device = run.attempt.device
-        try:
-            with autocast(self.options, device):
-                results = self.flat.call(tensors, run)
-        finally:
-            thread_state.reset()
+            randomness.current().seed([] if run.vmapped else run.attempt.device.read(unwrap(key)))
+        results = self.call_user_code(self.flat.call, run, tensors)
+        device = run.attempt.device.torch_device
         return [self.conform(i, value, device, run.leading) for i, value in enumerate(results)]
 
-    def widen(self, tensors: list[torch.Tensor]) -> None:
+    def call_user_code(
+        self, call: Callable[[list[torch.Tensor], Run], T], run: Run, tensors: Tensors
+    ) -> T:
+        """The one place where the user's code is called, but for the native path."""
+        attempt = run.attempt
+        attempt.before_user_code()
+        arguments = self.as_arguments(tensors, self._cloned_inputs(len(tensors)))
+        if self.options.autocast is not None:
+            kind = attempt.device.torch_device.type
+            # With its cache, autocast would sum a tied weight's gradients in low precision.
+            torch.set_autocast_cache_enabled(False)
+            torch.set_autocast_dtype(kind, self.options.autocast)
+            torch.set_autocast_enabled(kind, True)
+        # The watch costs microseconds for each operator, which a plain training step cannot spare.
+        # There it has little to find: a single `torch.func.vjp` hides no derivative.
+        if not (run.vmapped or run.func_levels > (0 if attempt.first_run else 1)):
+            result = call(arguments, run)
+        else:
+            with TransformWatch() as watch:
+                result = call(arguments, run)
+            attempt.took_gradients |= watch.takes_gradients
+            watch.raise_caught_error(any_kind=bool(run.vmapped))
+        thread_state.reset_modes()
+        return result
+
+    def _cloned_inputs(self, count: int) -> Iterable[int]:
+        if self.options.copy_inputs:
+            return range(count)
+        return [i for i in self.traits.written_inputs | self.updated_inputs if i < count]
+
+    def as_arguments(self, tensors: Tensors, cloned: Iterable[int] = ()) -> list[torch.Tensor]:
+        """The operands as the user's code wants them."""
+        arguments = list(tensors)
+        for index in cloned:
+            arguments[index] = arguments[index].clone()
         for index, dtype in self.widened.items():
-            tensors[index] = tensors[index].to(dtype)
+            arguments[index] = arguments[index].to(dtype)
+        if self.traits.needs_grad_inputs:
+            for index, tensor in enumerate(arguments):
+                if not tensor.requires_grad and _dtypes.is_inexact(tensor.dtype):
+                    arguments[index] = tensor.detach().requires_grad_()
+        return arguments
 
     def conform(
-        self, index: int, value: Any, device: torch.device, leading: tuple[int, ...] = ()
+        self, index: int, value: object, device: torch.device, leading: tuple[int, ...] = ()
     ) -> torch.Tensor:
         """A result as JAX expects it, or an error: `copy_` would broadcast and cast anything."""
         spec = self.outputs[index]
-        check_crosses(spec.name, value, device)
-        if torch_private.is_fake(value):
+        value = check_crosses(spec.name, value, device)
+        if type(unwrap(value)).__name__ == torch_private.FAKE_TENSOR:
             raise BridgeError(
                 f"{spec.name} has no values: the function cached a stand-in while it was traced. "
                 "Clear that cache, and pass example arguments or output_shapes= when wrapping it."
             )
-        shape = leading + spec.shape
+        shape, declared = leading + spec.shape, self.flat.declared
         if value.shape != shape:
             remedy = (
                 "JAX needs shapes that do not depend on values: pad the result and return a mask."
             )
-            raise self._mismatch(spec, "shape", tuple(value.shape), shape, remedy)
+            raise mismatch(spec.name, "shape", tuple(value.shape), shape, declared, remedy)
         if value.dtype != spec.dtype:
             if _dtypes.canonical(value.dtype, self.x64) != spec.dtype:
                 remedy = (
                     "JAX needs dtypes that do not depend on values: cast the result with .to()."
                 )
-                raise self._mismatch(spec, "dtype", value.dtype, spec.dtype, remedy)
-            if complaint := _dtypes.overflow(torch_private.unwrap(value), spec.dtype):
+                raise mismatch(spec.name, "dtype", value.dtype, spec.dtype, declared, remedy)
+            if complaint := _dtypes.overflow(unwrap(value), spec.dtype):
                 raise BridgeError(f"{spec.name} {complaint}")
             value = value.to(spec.dtype)
         return value
 
-    def _mismatch(self, spec: Spec, trait: str, found: Any, wanted: Any, remedy: str) -> Exception:
-        return mismatch(spec.name, trait, found, wanted, self.flat.declared, remedy)
-
 
 def mismatch(
-    name: str, trait: str, found: Any, wanted: Any, declared: bool, remedy: str
+    name: str, trait: str, found: object, wanted: object, declared: bool, remedy: str
 ) -> BridgeError:
     if declared:
         return BridgeError(
@@ -152,7 +168,8 @@ def mismatch(
     )
 
 
-def check_crosses(name: str, value: Any, device: torch.device) -> None:
+def check_crosses(name: str, value: object, device: torch.device) -> torch.Tensor:
+    """The value, if it is a tensor that JAX can take."""
     if not isinstance(value, torch.Tensor):
         kind = type(value).__name__
         remedy = (
@@ -172,17 +189,4 @@ def check_crosses(name: str, value: Any, device: torch.device) -> None:
             f"{name} is on device {value.device}, but the call runs on {device}. "
             "Move it there with .to(), using the device of an input."
         )
-
-
-def autocast(options: Options, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if options.autocast is None:
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, options.autocast)
-
-
-def requiring_grad(tensors: Tensors) -> list[torch.Tensor]:
-    """Inputs for a function that takes its own gradients and expects them to be possible."""
-    return [
-        t if t.requires_grad or not _dtypes.is_inexact(t.dtype) else t.detach().requires_grad_()
-        for t in tensors
-    ]
+    return value

@@ -1,109 +1,71 @@
-"""The state of torch in which a route gives right results."""
-
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+"""The state of torch in which a program, run by a given strategy, gives right results."""
 
 import torch
 
-from torch2jax._errors import BridgeError
-from torch2jax._programs.program import Program, Route
-from torch2jax._torch import randomness, remedies, thread_state, torch_private
+from torch2jax._programs.program import Attempt, Program
+from torch2jax._torch import patches, randomness, remedies, torch_private
+from torch2jax._torch.thread_state import Undo
+from torch2jax._torch.transform_watch import StrategyCannotWork
 
 
-class Conditions:
-    """Holds for one attempt.
+def apply(undo: Undo, program: Program, attempt: Attempt) -> randomness.Draws | None:
+    """Set that state, on a thread that is neutral. Returns what follows the random draws."""
+    function, strategy, hooks = program.function, attempt.strategy, attempt.hooks
+    traits = function.traits
+    if program.is_plain and not (function.seeded or program.finds_shapes):
+        return None
+    higher_order = program.higher_order and not strategy.by_pulls
+    under_vmap = strategy.loops < len(program.rows)
+    under_func = program.differentiates and not strategy.autograd
 
-    Kernels leave the caches cold, and there `ExitStack` and generators are slow for a small step.
-    """
+    if program.differentiates:
+        # On autograd's own threads, a backward would miss this call's generator and remedies.
+        torch.autograd.set_multithreading_enabled(False)
+        hooks.refuses_reentrant_checkpoint = True
+    if under_vmap or under_func or higher_order or program.finds_shapes:
+        hooks.runs_compiled_code_eagerly = True
+        torch_private.SCRIPT_OPTIMIZER[1](False)  # Fused TorchScript has the same limits.
+    hooks.install(undo)
 
-    def __init__(
-        self, program: Program, route: Route, device: torch.device, forward: bool = True
-    ) -> None:
-        """Without `forward`, the attempt only pulls through a graph from the tape."""
-        function = program.function
-        self._program = program
-        self._parts: list[Any] = []
-        self._entered: list[Any] = []
-        self._draws = None
-        if program is function and not function.seeded:
-            return
-        refusal = randomness.SHARED if program.shared else None
-        if program.differentiates:
-            refusal = None if function.seeded else randomness.DIFFERENTIATED
-            self._parts.append(thread_state.BackwardOnThisThread())
-            if route.autograd or program.higher_order:
-                self._parts.append(thread_state.NoReentrantCheckpoint())
-        uses_func = program.differentiates and forward and not route.autograd
-        if uses_func or route.loops < len(program.rows) or program.higher_order:
-            self._parts.append(thread_state.Uncompiled())
-        if program.rows or program.higher_order or function.habits.avoid_cudnn:
-            self._parts += _other_kernels(program, device)
-        self._draws = randomness.Draws(device, seeded=function.seeded, refusal=refusal)
-        self._parts.append(self._draws)
-
-    def __enter__(self) -> None:
-        thread_state.transforming.met_compiled = False
-        try:
-            for part in self._parts:
-                part.__enter__()
-                self._entered.append(part)
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            while self._entered:
-                self._entered.pop().__exit__(None, None, None)
-        finally:
-            if self._entered:
-                self.__exit__()
-
-    def check_draws(self) -> None:
-        program = self._program
-        compiled = program.higher_order and program.function.habits.compiled
-        if compiled and self._draws and self._draws.happened:
-            raise BridgeError(
-                "draws random numbers in code made by torch.compile. Forward mode and higher "
-                "derivatives run that code eagerly, with other draws: wrap it uncompiled."
-            )
-
-
-def _other_kernels(
-    program: Program, device: torch.device
-) -> list[contextlib.AbstractContextManager[Any]]:
-    """Switches to the kernels that batches and higher derivatives need."""
-    function, habits = program.function, program.function.habits
-    switches: list[contextlib.AbstractContextManager[Any]] = []
-    if program.rows:  # Nobody who calls `jax.jacrev` can act on that warning.
-        switches.append(torch_private.QuietVmap())
-    switches.append(_with_remedies(program))
-    same_draws = device.type == "cpu" or not function.seeded or habits.draws is False
-    if habits.avoid_cudnn and same_draws:
-        switches.append(_without_cudnn())
-    return switches
-
-
-@contextlib.contextmanager
-def _with_remedies(program: Program) -> Iterator[None]:
-    batched, differentiated = bool(program.rows), program.differentiates
-    nested = batched and differentiated and program.function.habits.takes_gradients
-    try:
+    if under_vmap:
+        patches.NO_VMAP_WARNING.hold(undo)
+    if under_vmap or higher_order:
+        undo.append(remedies.switch_off)
+        nested = under_vmap and program.differentiates and traits.takes_gradients
         remedies.switch_on(
-            batched=batched,
-            differentiated=differentiated,
-            higher_order=program.higher_order or nested,
+            batched=under_vmap,
+            differentiated=program.differentiates,
+            higher_order=higher_order or nested,
         )
-        yield
-    finally:
-        remedies.switch_off()
+    # Torch's own recurrent layers draw other dropout masks than cuDNN's.
+    if traits.avoids_cudnn and (traits.draws is False or not function.seeded):
+        patches.NO_CUDNN.hold(undo)
+
+    refusal = randomness.SHARED if program.shared else None
+    if program.differentiates:
+        refusal = None if function.seeded else randomness.DIFFERENTIATED
+    seeded = function.seeded or program.finds_shapes
+    draws = randomness.Draws(attempt.device, seeded=seeded, refusal=refusal)
+    draws.install(undo)
+    return draws
 
 
-@contextlib.contextmanager
-def _without_cudnn() -> Iterator[None]:
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = enabled
+def verify(program: Program, attempt: Attempt, draws: randomness.Draws | None) -> None:
+    """Refuse results for which the state turns out not to have been enough."""
+    if draws is None:
+        return
+    draws.verify()
+    attempt.drew = draws.happened
+    if program.finds_shapes:
+        return
+    # The first two teach the function's traits something, and the next attempt knows better.
+    traits = program.function.traits
+    if attempt.hooks.met_compiled_code and not traits.calls_compiled_code:
+        raise StrategyCannotWork("calls code made by torch.compile")
+    if attempt.took_gradients and program.differentiates and not traits.takes_gradients:
+        raise StrategyCannotWork("takes gradients of its own")
+    if attempt.hooks.met_compiled_code and attempt.drew:
+        raise StrategyCannotWork(
+            "draws random numbers in code made by torch.compile. Higher derivatives run that code "
+            "eagerly, with other draws: wrap it uncompiled."
+        )

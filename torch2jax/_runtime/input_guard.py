@@ -1,36 +1,26 @@
 """Guards XLA's memory: torch ignores read-only flags, and may keep what it is lent."""
 
 import gc
-from collections.abc import Container, Iterable
-from typing import Any
+import sys
+import traceback
 
 import torch
 
 from torch2jax._errors import BridgeError
-from torch2jax._optimizations.shared_weights import Custody
-from torch2jax._programs.program import Program, Tensors
+from torch2jax._programs import tape
+from torch2jax._programs.program import Attempt, Program
+from torch2jax._runtime.buffers import Buffers
+from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private
+from torch2jax._torch.tensors import StorageRef, same_bits, watch_storage
+from torch2jax._torch.transform_watch import StrategyCannotWork
+
+# Reading all of a large model's weights twice more would take longer than many a call does.
+_CHECKED_WEIGHT_BYTES = 16 * 2**10
 
 
-def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
-    """Equality that holds for NaN, and for dtypes without arithmetic."""
-    if left.shape != right.shape or left.dtype != right.dtype:
-        return False
-    if not left.numel():
-        return True
-    with torch_private.outside_transforms():
-        left, right = (_as_integers(tensor) for tensor in (left, right))
-        return torch.equal(left, right)
-
-
-def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-    return flat.as_strided(flat.shape, (1,)).view(kinds.get(flat.itemsize, torch.int64))
-
-
-class OperandChanged(BridgeError):
-    """No other route can be tried, since the operand's values are gone."""
+class InputWasWritten(BridgeError):
+    """No other strategy can be tried, since the operand's values are gone."""
 
     def __init__(self, name: str) -> None:
         super().__init__(
@@ -39,117 +29,140 @@ class OperandChanged(BridgeError):
         )
 
 
-class Loan:
-    """The operands of one attempt, with copies in place of those that are not safe to share."""
+class InputGuard:
+    """The inputs of one attempt: copies where XLA's own memory would not be safe to share."""
 
-    def __init__(
-        self,
-        program: Program,
-        inputs: Tensors,
-        shared: list[int],
-        taping: bool,
-        borrowed: Container[int] = (),
-    ) -> None:
-        """A taped graph outlives the call, so it gets copies of all but the `borrowed`."""
-        self._program, self._inputs, self._shared, self._taping = program, inputs, shared, taping
-        plan = program.plan
-        self._learning = plan.learning
-        if plan.learning:
-            self._copied: Iterable[int] = range(len(inputs))
-        elif taping or program.function.options.copy_inputs:
-            self._copied = [index for index in shared if index not in borrowed]
-        else:
-            self._copied = [index for index in shared if index in plan.copied]
-        self.tensors = list(inputs)
-        for index in self._copied:
-            self.tensors[index] = inputs[index].clone()
-        self._versions = [torch_private.version(tensor) for tensor in self.tensors]
+    def __init__(self, program: Program, attempt: Attempt, buffers: Buffers) -> None:
+        self._program, self._attempt, self._buffers = program, attempt, buffers
+        self.inputs: list[torch.Tensor] = []
+        self._shared: dict[int, StorageRef] = {}
+        self._copies_of_large: dict[int, StorageRef] = {}
+        self._versions: list[int] = []
+        # Aliases, whose shape and strides the user's code cannot change, and their checksums.
+        self._checked: dict[int, tuple[torch.Tensor, int]] | None = None
+        self._succeeded = False
 
-    def check_writes(self) -> bool:
-        """Whether a write to a copy spoilt the attempt. One to anything else is an error."""
-        program, plan = self._program, self._program.plan
-        written = [
-            index
-            for index, tensor in enumerate(self.tensors)
-            if torch_private.version(tensor) != self._versions[index]
-            or (self._learning and not same_bits(tensor, self._inputs[index]))
-        ]
-        if not written:
-            return False
-        plan.copied.update(dict.fromkeys(written, "the function writes to it"))
-        # Rows, chunks and derivatives read an operand more than once; a plain call does not.
-        spoilt = program is not program.function
-        habits = program.function.habits
-        was_isolated, habits.isolate = habits.isolate, habits.isolate or spoilt
-        for index in written:
-            if index not in self._copied and (spoilt or index in self._shared):
-                raise OperandChanged(program.inputs[index].name)
-        return spoilt and not was_isolated
+    def take_inputs(self) -> None:
+        program, attempt, limit = self._program, self._attempt, THRESHOLDS.copied_input_bytes
+        if not program.is_plain and program.input_bytes <= THRESHOLDS.copied_total_bytes:
+            limit = program.input_bytes
+        self.inputs += self._buffers.inputs(limit)
+        large = {index: self.inputs[index] for index in self._buffers.uncopied(limit)}
+        if attempt.may_tape and program.input_bytes >= tape.limit(attempt.device):
+            attempt.may_tape = False
+        lent = [plugin.inputs_to_share(large) for plugin in attempt.plugins]
+        copies_all = attempt.first_run or program.function.options.copy_inputs
+        for index, tensor in large.items():
+            # A taped graph outlives the call, and so XLA's loan of its memory.
+            outlives_call = attempt.may_tape and not any(index in indices for indices in lent)
+            if copies_all or outlives_call or index in program.history.kept_inputs:
+                self.inputs[index] = tensor.clone()
+                if attempt.first_run and not attempt.may_tape:
+                    self._copies_of_large[index] = watch_storage(self.inputs[index])
+            else:
+                self._shared[index] = watch_storage(tensor)
+        self._versions = list(map(torch_private.version, self.inputs))
+        for plugin in attempt.plugins:
+            plugin.note_inputs(self.inputs)
+        attempt.before_user_code = self._take_checksums
 
-    def note_kept(self) -> None:
-        """After the first run, learn which copies the user's code still holds."""
-        if self._learning and not self._taping:
-            watched = {
-                index: torch_private.watch_storage(self.tensors[index]) for index in self._shared
+    def _take_checksums(self) -> None:
+        """The version counter misses writes through `.data`, `.numpy()` and raw pointers.
+
+        This waits until the user's code is about to run, which a backward from the tape never does.
+        """
+        if self._checked is None and not self._attempt.first_run:
+            # A write to a copy is harmless, unless rows or derivatives go on to read that copy.
+            rereads = self._program.rows or self._program.passes
+            self._checked = {
+                index: (alias := self.inputs[index].detach(), self._checksum(index, alias))
+                for index in (range(len(self.inputs)) if rereads else self._shared)
             }
-            self.tensors.clear()
-            for index, storage in watched.items():
-                if not storage.expired():
-                    self._program.plan.copied.setdefault(index, "the function keeps it")
 
+    def _checksum(self, index: int, tensor: torch.Tensor) -> int:
+        is_weight = index < self._program.function.weights
+        most_bytes = _CHECKED_WEIGHT_BYTES if is_weight else sys.maxsize
+        with torch_private.outside_transforms():
+            return self._attempt.device.checksum(tensor, most_bytes)
 
-class Lease:
-    """Makes sure that nothing points into XLA's buffers once the call that lent them ends."""
+    def check_writes(self) -> None:
+        """The one place where writes to inputs are found."""
+        versions = list(map(torch_private.version, self.inputs))
+        written = {
+            index
+            for index, (alias, checksum) in (self._checked or {}).items()
+            if self._checksum(index, alias) != checksum
+        }
+        if versions != self._versions:
+            written |= {i for i, version in enumerate(versions) if version != self._versions[i]}
+        if self._attempt.first_run:
+            pairs = enumerate(zip(self.inputs, self._buffers.inputs(0), strict=True))
+            written |= {index for index, pair in pairs if not same_bits(*pair)}
+        self._attempt.written_inputs = sorted(written)
+        for index in written & self._shared.keys():
+            raise InputWasWritten(self._program.inputs[index].name)
+        if written and not self._program.is_plain:
+            raise StrategyCannotWork("writes to an input that is read again")
 
-    def __init__(self, program: Program, inputs: list[torch.Tensor], shared: list[int]) -> None:
-        self._program, self._lent = program, [inputs]
-        self._inputs = {index: torch_private.watch_storage(inputs[index]) for index in shared}
-        self._outputs: dict[int, Any] = {}
-        self._handed_over: Custody | None = None
-        self.claimed: list[Custody] = []
-
-    def add_outputs(self, outputs: list[torch.Tensor], lent: list[int]) -> None:
-        self._lent.append(outputs)
-        self._outputs = {index: torch_private.watch_storage(outputs[index]) for index in lent}
-
-    def hand_over(self, custody: Custody) -> None:
-        self._handed_over = custody
-        for index in custody.borrowed:
-            del self._inputs[index]
-
-    def end(self) -> None:
-        for tensors in self._lent:
-            tensors.clear()
-        if self._handed_over:
-            self._handed_over.end_forward()
-        written = [index for custody in self.claimed for index in custody.end_backward()]
-        program, stranded = self._program, []
-        for index, watched in self._inputs.items():
-            if not watched.expired():
-                program.plan.copied[index] = "the function keeps it"
-                if not _move(watched):
-                    stranded.append(program.inputs[index].name)
-        for watched in self._outputs.values():
-            if not watched.expired():  # A hook kept a gradient.
-                program.plan.guesses = {}
-                _move(watched)
-        if written:
-            raise OperandChanged(program.inputs[written[0]].name)
-        if stranded:
+    def check_nothing_kept(self) -> None:
+        self._succeeded = True
+        self._drop_tensors()
+        watched = self._shared | self._copies_of_large
+        self._attempt.kept_inputs = [i for i, storage in watched.items() if storage() is not None]
+        if stranded := self._move_kept_inputs():
             raise BridgeError(
                 f"kept {', '.join(stranded)} after the call, in a way that this version of torch "
                 "cannot move out of JAX's memory. Do not read it; pass copy_inputs=True."
             )
 
+    def release(self) -> None:
+        """Make sure that nothing points into XLA's buffers, however the attempt ended."""
+        if not self._succeeded:
+            self._drop_tensors()
+        self._move_kept_inputs()
 
-def _move(watched: Any) -> bool:
-    """Give a storage memory of its own, and say whether nothing is left on XLA's."""
-    storage = torch_private.surviving_storage(watched)
+    def _drop_tensors(self) -> None:
+        self.inputs.clear()
+        self._checked = {}
+        self._attempt.before_user_code = _nothing  # Or the two would keep each other alive.
+        for plugin in self._attempt.plugins:
+            for index in plugin.finish(self._succeeded):
+                del self._shared[index]
+
+    def _move_kept_inputs(self) -> list[str]:
+        """Returns the names of those that could not be moved."""
+        stranded = [index for index, storage in self._shared.items() if not move_kept(storage)]
+        self._shared = {}
+        return [self._program.inputs[index].name for index in stranded]
+
+
+def _nothing() -> None:
+    pass
+
+
+def drop_frames(error: BaseException | None, program: Program) -> None:
+    """Clear the variables of an error's frames, which would look like inputs that were kept.
+
+    This also ends, here and not in some later call, any context manager of torch's that an
+    interrupt has left half open. While tracing no memory is XLA's, and a debugger may want them.
+    """
+    if program.finds_shapes and isinstance(error, Exception):
+        return
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+def move_kept(watched: StorageRef) -> bool:
+    """Give a storage that still lives memory of its own. Says whether none is left on XLA's."""
+    storage = watched()
     if storage is None or torch_private.move_to_own_memory(storage):
         return True
     _move_tensors(storage)
     del storage
-    return watched.expired()
+    return watched() is None
 
 
 def _move_tensors(storage: torch.UntypedStorage) -> None:

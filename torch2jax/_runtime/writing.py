@@ -1,33 +1,52 @@
-"""Fills XLA's results from a program's, whole or in chunks of rows."""
+"""Runs a program and fills XLA's results from its own, whole or in chunks of rows."""
 
 from collections.abc import Sequence
 
 import torch
 
-from torch2jax import _native
-from torch2jax._programs.program import Indices, Program, Run, Spec, Tensors, replaced
+from torch2jax._programs.program import Attempt, Indices, Program, Run, Spec, Tensors, replaced
+from torch2jax._runtime.buffers import Buffers
 
 
-def row_counts(program: Program, tensors: Tensors) -> Indices:
+def run_and_write(program: Program, attempt: Attempt, inputs: Tensors, buffers: Buffers) -> None:
+    run = Run(attempt, attempt.strategy)
+    if program.rows:
+        outputs = [buffers.output(index) for index in range(len(program.outputs))]
+        run = run._replace(rows=_row_counts(program, [*inputs, *outputs]))
+        if 0 in run.rows:
+            for output in outputs:
+                output.zero_()
+            return
+        chunk_size = program.function.options.chunk_size
+        if chunk_size and max(run.rows) > chunk_size:
+            _write_in_chunks(program, run, inputs, outputs, chunk_size)
+            return
+        del outputs
+    results = dict(enumerate(program(run, inputs)))
+    for plugin in attempt.plugins:
+        results = plugin.results_to_write(results)
+    for index, result in results.items():
+        if not buffers.try_write(index, result):
+            _write(buffers.output(index), result)
+
+
+def _row_counts(program: Program, tensors: Tensors) -> Indices:
     """The sizes of the levels in this call's operands and results, which may be a shard."""
     sizes = list(program.rows)
-    if sizes:
-        for spec, tensor in zip((*program.inputs, *program.outputs), tensors, strict=True):
-            for axis, level in enumerate(spec.levels):
-                sizes[level] = tensor.shape[axis]
+    for spec, tensor in zip((*program.inputs, *program.outputs), tensors, strict=True):
+        for axis, level in enumerate(spec.levels):
+            sizes[level] = tensor.shape[axis]
     return tuple(sizes)
 
 
-def write_in_chunks(
+def _write_in_chunks(
     program: Program, run: Run, inputs: Tensors, outputs: Tensors, limit: int
 ) -> None:
     """Run `program` on at most `limit` rows of each level at a time, and fill `outputs`."""
     level = next((level for level, size in enumerate(run.rows) if size > limit), None)
     if level is None:
-        results, destinations = program(run, inputs), run.attempt.destinations
-        left = destinations.still_to_write(results) if destinations else dict(enumerate(results))
-        for index, result in left.items():
-            write(outputs[index], result)
+        for output, result in zip(outputs, program(run, inputs), strict=True):
+            _write(output, result)
         return
     sums = {i: out for i, out in enumerate(outputs) if level not in program.outputs[i].levels}
     totals: dict[int, torch.Tensor] = {}
@@ -35,14 +54,14 @@ def write_in_chunks(
         size = min(limit, run.rows[level] - start)
         parts = _narrowed(program.outputs, outputs, level, start, size)
         chunk = run._replace(rows=tuple(replaced(run.rows, (level,), (size,))))
-        write_in_chunks(
+        _write_in_chunks(
             program, chunk, _narrowed(program.inputs, inputs, level, start, size), parts, limit
         )
         for index, part in sums.items():
             wide = torch.float32 if part.itemsize < 4 else part.dtype
             totals[index] = totals[index].add_(part) if start else part.to(wide, copy=True)
     for index, total in totals.items():
-        write(sums[index], total)
+        _write(sums[index], total)
 
 
 def _narrowed(
@@ -54,7 +73,6 @@ def _narrowed(
     ]
 
 
-def write(output: torch.Tensor, result: torch.Tensor) -> None:
-    if not (output.is_cpu and output.is_contiguous() and _native.copy(output, result)):
-        assert output.shape == result.shape, (output.shape, result.shape)
-        output.copy_(result.detach() if result.requires_grad else result)
+def _write(output: torch.Tensor, result: torch.Tensor) -> None:
+    assert output.shape == result.shape, (output.shape, result.shape)
+    output.copy_(result.detach() if result.requires_grad else result)

@@ -1,13 +1,16 @@
 """Random draws: noticing them, and taking them from a JAX key."""
 
+import functools
 import hashlib
 import threading
-from typing import Any
+import types
 
 import torch
 
 from torch2jax._errors import BridgeError
-from torch2jax._torch import thread_state, torch_private
+from torch2jax._torch import patches, torch_private
+from torch2jax._torch.devices import Device
+from torch2jax._torch.thread_state import Undo
 
 DIFFERENTIATED = (
     "draws random numbers, so its derivative would not see the same draw. "
@@ -17,76 +20,85 @@ SHARED = (
     "draws random numbers where the rows of a vmap would share one draw, or the devices of a mesh "
     "would disagree on it. Pass rng=key, or leave out output_shapes, which hides the draws."
 )
-UNDER_VMAP = "draws random numbers"
+UNDER_VMAP = "draws random numbers under vmap"
+
+# The states of the call's CPU generator and of the device's.
+Snapshot = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class Draws:
     """Follows this thread's use of torch's default generators, for one attempt.
 
-    A CPU draw is intercepted, on this thread alone, and may be given a private generator. Fused
-    CUDA operators take no generator, so there the device's own is seeded and put back.
+    A CPU draw is intercepted, on this thread alone, and may be given a private generator: seeding
+    the global one would race with other threads. Fused CUDA operators take no generator, so there
+    the device's own is seeded and put back.
     """
 
     private: torch.Generator | None = None
-    _cuda: torch.Generator | None = None
-    _count = 0
 
-    def __init__(self, device: torch.device, *, seeded: bool, refusal: str | None = None) -> None:
+    def __init__(self, device: Device, *, seeded: bool, refusal: str | None = None) -> None:
         """With a `refusal`, a draw is an error with that message."""
         self.refusal, self._seeded = refusal, seeded
+        self._count = 0
         self._fresh: dict[int, bool] = {}
-        if device.index is not None:  # Only a GPU has one, and asking for `type` is slow.
-            self._cuda = torch.cuda.default_generators[device.index]
+        self._on_device = device.generator
+        self._offset = self._on_device.get_offset() if self._on_device else 0
 
-    def __enter__(self) -> "Draws":
-        self._intercepted = _kernels.on_this_thread()
-        if self._cuda:
-            if self._seeded:
-                thread_state.PROCESS_LOCK.acquire()
-            self._cuda_state, self._cuda_offset = self._cuda.get_state(), self._cuda.get_offset()
+    def install(self, undo: Undo) -> None:
+        undo.append(vars(_thread).clear)
+        _thread.draws = self
+        if self._on_device and (self._seeded or self.refusal):
+            undo.append(functools.partial(self._put_back, self._on_device.get_state()))
         if self._seeded:
-            _generator_hook.__enter__()
-        self._intercepted.__enter__()
-        _current.draws = self
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _current.draws = None
-        self._intercepted.__exit__(None, None, None)
-        if self._seeded:
-            _generator_hook.__exit__()
-        if self._cuda:
-            try:
-                self._give_back(self._cuda)
-            finally:
-                if self._seeded:
-                    thread_state.PROCESS_LOCK.release()
+            _THREADS_OWN_GENERATOR.hold(undo)
+        _kernels.switch(True)
 
     @property
     def happened(self) -> bool:
-        return self._count > 0 or bool(self._cuda and self._cuda.get_offset() != self._cuda_offset)
+        return self._count > 0 or self._device_drew
+
+    @property
+    def _device_drew(self) -> bool:
+        return self._on_device is not None and self._on_device.get_offset() != self._offset
+
+    def verify(self) -> None:
+        """Refuse a draw on the device, which could not be stopped when it was made."""
+        if self.refusal and self._device_drew:
+            raise BridgeError(self.refusal)
 
     def seed(self, words: list[int]) -> None:
         digest = hashlib.blake2b(repr(words).encode(), digest_size=8).digest()
         seed = int.from_bytes(digest, "little")
-        self._count += self.happened
+        self._count += self._device_drew
         self.private = torch.Generator("cpu").manual_seed(seed)
-        if self._cuda:
-            self._cuda_offset = self._cuda.manual_seed(seed).get_offset()
+        if self._on_device:
+            self._offset = self._on_device.manual_seed(seed).get_offset()
 
-    def snapshot(self) -> Any:
-        return self.private and (self.private.get_state(), self._cuda and self._cuda.get_state())
+    def snapshot(self) -> Snapshot | None:
+        if self.private is None:
+            return None
+        return self.private.get_state(), self._on_device.get_state() if self._on_device else None
 
-    def resume(self, snapshot: Any) -> None:
+    def resume(self, snapshot: Snapshot) -> None:
         """Go on from where a forward ended, however often and late its backward runs."""
+        on_cpu, on_device = snapshot
         self.private = torch.Generator("cpu")
-        self.private.set_state(snapshot[0])
-        if self._cuda:
-            self._count += self.happened
-            self._cuda.set_state(snapshot[1])
-            self._cuda_offset = self._cuda.get_offset()
+        self.private.set_state(on_cpu)
+        if on_device is not None:
+            self._set_device_state(on_device)
+
+    def _put_back(self, state: torch.Tensor) -> None:
+        if self._seeded or self._device_drew:
+            self._set_device_state(state)
+
+    def _set_device_state(self, state: torch.Tensor) -> None:
+        assert self._on_device is not None
+        self._count += self._device_drew
+        self._on_device.set_state(state)
+        self._offset = self._on_device.get_offset()
 
     def generator_for(self, given: torch.Generator | None) -> torch.Generator | None:
+        """The generator that an operator draws from, when the user's code gave it `given`."""
         if given is not None and self._was_seeded_in_call(given):
             return given
         self._count += 1
@@ -98,35 +110,26 @@ class Draws:
 
     def _was_seeded_in_call(self, generator: torch.Generator) -> bool:
         """A generator that the function seeds afresh each time makes constants, not draws."""
-        identity = torch_private.generator_identity(generator)
+        identity = torch_private.identity(generator)
         defaults = (torch.default_generator, *torch.cuda.default_generators)
-        if identity in map(torch_private.generator_identity, defaults):
+        if identity in map(torch_private.identity, defaults):
             return False
         if not self._fresh.get(identity):
             fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
             self._fresh[identity] = torch.equal(fresh.get_state(), generator.get_state())
         return self._fresh[identity]
 
-    def _give_back(self, cuda: torch.Generator) -> None:
-        refused = self.refusal and cuda.get_offset() != self._cuda_offset
-        self._count += self.happened
-        if self._seeded or refused:
-            cuda.set_state(self._cuda_state)
-            self._cuda_offset = cuda.get_offset()
-        if refused:
-            raise BridgeError(self.refusal)
 
-
-class _Current(threading.local):
+class _Thread(threading.local):
     draws: Draws | None = None
 
 
-_current = _Current()
+_thread = _Thread()
 
 
 def current() -> Draws:
-    assert _current.draws is not None
-    return _current.draws
+    assert _thread.draws is not None
+    return _thread.draws
 
 
 class _ThreadsGenerator:
@@ -135,11 +138,30 @@ class _ThreadsGenerator:
     def __init__(self, default: torch.Generator) -> None:
         self._default = default
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr((_current.draws and _current.draws.private) or self._default, name)
+    def __getattr__(self, name: str) -> object:
+        return getattr((_thread.draws and _thread.draws.private) or self._default, name)
 
 
-_generator_hook = torch_private.default_generator_hook(_ThreadsGenerator)
+class _RandomModule(types.ModuleType):
+    """Shows the real generator to all but the functions of `torch.random` itself.
+
+    They read the module's globals, which hold the stand-in. An operator would refuse that.
+    """
+
+    @property
+    def default_generator(self) -> torch.Generator:
+        return torch.default_generator
+
+
+_GLOBALS = vars(torch.random)
+_THREADS_OWN_GENERATOR = patches.Patch(
+    patches.attribute(torch.random, "__class__", lambda _: _RandomModule),
+    patches.Change(
+        functools.partial(_GLOBALS.get, "default_generator"),
+        lambda generator: _GLOBALS.update(default_generator=generator),
+        _ThreadsGenerator,
+    ),
+)
 _kernels = torch_private.DrawKernels(
-    lambda given: _current.draws.generator_for(given) if _current.draws else given
+    lambda given: _thread.draws.generator_for(given) if _thread.draws else given
 )

@@ -1,162 +1,123 @@
-"""The one state in which torch code runs, whichever thread makes the call."""
+"""The one state in which torch code runs, whichever thread makes the call.
+
+A call trusts nothing that it finds on its thread, and leaves the thread as it was, even if Ctrl-C
+arrives at the worst moment. All such changes follow one rule. They are made inside
+`protected(locks, body)`, and `body` first appends to the list `undo` a function that takes the
+change back, and only then makes the change. That function must do no harm if the change was never
+made, or if it runs twice. `cpp/protected.h` runs the list.
+"""
 
 import contextlib
 import functools
+import itertools
 import threading
-import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from torch2jax._jax import jax_private
+from torch2jax import _native
 from torch2jax._torch import torch_private
+
+Undo = list[Callable[[], object]]
+Lock = contextlib.AbstractContextManager[object]
+
+protected = _native.protected
 
 PROCESS_LOCK = threading.RLock()
 
-# JAX refuses to run anything while its flag has this value, which also marks the thread as ours.
-INSIDE_CALL = "inside a torch2jax call"
 
-_AUTOCAST_DEFAULTS = {"cpu": torch.bfloat16, "cuda": torch.float16}
+class Switch(NamedTuple):
+    """A thread-local setting, and the value that it has during a call."""
+
+    read: Callable[[], object]
+    write: Callable[[Any], object]
+    in_call: object
 
 
-def lock_for(option: Any) -> contextlib.AbstractContextManager[Any]:
+class Stack(NamedTuple):
+    """A thread-local stack, which is empty when a call begins."""
+
+    depth: Callable[[], int]
+    pop: Callable[[], object]
+    push: Callable[[Any], object]
+
+
+def _autocast_dtype(kind: str, default: torch.dtype) -> Switch:
+    read, write = torch.get_autocast_dtype, torch.set_autocast_dtype
+    return Switch(functools.partial(read, kind), functools.partial(write, kind), default)
+
+
+# Grad mode, inference mode, autocast and our own dispatch keys are not listed, because one torch
+# guard restores them all. The JAX side appends the switch that shuts JAX out.
+SWITCHES = [
+    _autocast_dtype("cpu", torch.bfloat16),
+    _autocast_dtype("cuda", torch.float16),
+    Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, True),
+    Switch(*torch_private.SCRIPT_OPTIMIZER, True),
+    Switch(*torch_private.SAVED_TENSOR_HOOKS_REFUSAL, None),
+]
+_STACKS = [Stack(*methods) for methods in torch_private.STACKS]
+
+
+def locks_for(option: bool | Lock) -> tuple[Lock, ...]:
+    """The locks that the `lock=` option asks for."""
     if isinstance(option, bool):
-        return PROCESS_LOCK if option else contextlib.nullcontext()
-    return option
+        return (PROCESS_LOCK,) if option else ()
+    return (option,)
 
 
-def lock_methods(lock: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
-    """How the handler takes a lock and gives it back."""
-    leave = functools.partial(lock.__exit__, None, None, None)
-    return lock.__enter__, lock.release if lock is PROCESS_LOCK else leave
+def make_neutral(undo: Undo) -> None:
+    """Grad mode on; no inference mode, autocast, mode or transform; the user's thread count."""
+    torch.init_num_threads()
+    for stack in _STACKS:
+        if stack.depth():
+            _set_aside(undo, stack)
+    found = [switch.read() for switch in SWITCHES]
+    autograd_state = torch_private.default_autograd_state()
+    undo.append(functools.partial(_restore, found, autograd_state))
+    autograd_state.__enter__()
+    reset_modes()
+    for switch, value in zip(SWITCHES, found, strict=True):
+        if value is not switch.in_call:
+            switch.write(switch.in_call)
 
 
-def inside_call() -> bool:
-    return jax_private.no_execution_flag.value is INSIDE_CALL
+def _restore(found: list[object], autograd_state: Lock) -> None:
+    _empty_stacks()
+    autograd_state.__exit__(None, None, None)
+    for switch, value in zip(SWITCHES, found, strict=True):
+        switch.write(value)
 
 
-def reset() -> None:
-    """Undo the switches that the user's function left flipped."""
+def _empty_stacks() -> None:
+    for stack in _STACKS:
+        while stack.depth():
+            stack.pop()
+
+
+def _set_aside(undo: Undo, stack: Stack) -> None:
+    # Each item moves inside a single call of a built-in, so that no interrupt can drop it.
+    items: list[object] = []
+    undo.append(lambda: list(map(stack.push, _calls(items.pop, len(items)))))
+    while depth := stack.depth():
+        items.extend(_calls(stack.pop, depth))
+
+
+def _calls(function: Callable[[], object], count: int) -> Iterator[object]:
+    return itertools.starmap(function, itertools.repeat((), count))
+
+
+def reset_modes() -> None:
+    """Grad mode on and autocast off, whatever the user's code has left them at."""
     if not torch.is_grad_enabled():
         torch.set_grad_enabled(True)
-    if torch_private.any_autocast_enabled():
-        for kind in _AUTOCAST_DEFAULTS:
-            torch.set_autocast_enabled(kind, False)
+    torch.set_autocast_enabled("cpu", False)
+    torch.set_autocast_enabled("cuda", False)
 
 
-# What `cpp/shortcut.h` needs to do the work of `Neutral` for a plain call.
-NATIVE_HOOKS = types.SimpleNamespace(
-    grad_enabled=torch.is_grad_enabled,
-    inference_enabled=torch.is_inference_mode_enabled,
-    autocast_enabled=torch_private.any_autocast_enabled,
-    function_modes=torch_private.function_modes_active,
-    reset=reset,
-    adopt_thread_count=torch.init_num_threads,
-    swap_jax_flag=jax_private.swap_no_execution,
-    inside_call=INSIDE_CALL,
-    main_thread=threading.main_thread().ident,
-)
-
-
-class Neutral:
-    """Grad mode on, no inference mode or autocast, the user's thread count, and no JAX."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def __enter__(self) -> None:
-        torch.init_num_threads()
-        self._switched = None
-        if (
-            not torch.is_grad_enabled()
-            or torch.is_inference_mode_enabled()
-            or torch_private.any_autocast_enabled()
-            or torch_private.function_modes_active()
-            or self._device.type != "cpu"
-        ):
-            self._switched = self._switch()
-        self._jax_flag = jax_private.swap_no_execution(INSIDE_CALL)
-
-    def __exit__(self, *_: object) -> None:
-        jax_private.swap_no_execution(self._jax_flag)
-        reset()
-        if self._switched is not None:
-            self._switched.close()
-
-    def _switch(self) -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        stack.enter_context(torch_private.default_autograd_state())
-        if torch_private.any_autocast_enabled():
-            reset()
-            # The caller's autocast block would keep our casts of weights past this call.
-            stack.callback(torch.clear_autocast_cache)
-            for kind, default in _AUTOCAST_DEFAULTS.items():
-                stack.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
-                torch.set_autocast_dtype(kind, default)
-        if self._device.type != "cpu" or torch_private.function_modes_active():
-            stack.enter_context(self._device)
-        return stack
-
-
-class Transforming(threading.local):
-    """Watches this thread for code that `torch.func` and `torch.autograd.grad` get wrong."""
-
-    eager = False
-    differentiating = False
-    met_compiled = False
-
-    def run_eagerly(self) -> bool:
-        self.met_compiled |= self.eager
-        return self.eager
-
-    def refuse_reentrant(self) -> None:
-        # When none of its arguments needs a gradient, torch drops the weights' with a mere warning.
-        if self.differentiating:
-            raise RuntimeError(
-                "torch.utils.checkpoint cannot be differentiated here with use_reentrant=True. "
-                "Pass use_reentrant=False."
-            )
-
-
-transforming = Transforming()
-_compiled_code_hook = torch_private.compiled_code_hook(transforming.run_eagerly)
-_checkpoint_hook = torch_private.reentrant_checkpoint_hook(transforming.refuse_reentrant)
-
-
-class Uncompiled:
-    """Runs compiled code eagerly and notes it: under `torch.func` it would stay eager for good."""
-
-    def __enter__(self) -> None:
-        _compiled_code_hook.__enter__()
-        self._optimized = torch_private.script_is_optimized()
-        torch_private.optimize_script(False)
-        transforming.eager, transforming.met_compiled = True, False
-
-    def __exit__(self, *_: object) -> None:
-        transforming.eager = False
-        torch_private.optimize_script(self._optimized)
-        _compiled_code_hook.__exit__()
-
-
-class NoReentrantCheckpoint:
-    """Refuses what `torch.autograd.grad` cannot differentiate. `torch.func` does so by itself."""
-
-    def __enter__(self) -> None:
-        _checkpoint_hook.__enter__()
-        transforming.differentiating = True
-
-    def __exit__(self, *_: object) -> None:
-        transforming.differentiating = False
-        _checkpoint_hook.__exit__()
-
-
-class BackwardOnThisThread:
-    """Keeps backward passes where the call's generator and modes are."""
-
-    def __enter__(self) -> None:
-        self._threaded = torch_private.backward_is_threaded()
-        torch_private.thread_backward(False)
-
-    def __exit__(self, *_: object) -> None:
-        torch_private.thread_backward(self._threaded)
+def reset_after_native_call() -> None:
+    """Make the thread neutral again after the user's code has left it otherwise."""
+    _empty_stacks()
+    reset_modes()
+    torch_private.SAVED_TENSOR_HOOKS_REFUSAL[1](None)

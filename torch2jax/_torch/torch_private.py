@@ -1,8 +1,7 @@
-"""Every private name of torch that the bridge uses. A new version breaks things here."""
+"""Every private name of torch that the bridge uses, and why. A new version breaks things here."""
 
 import contextlib
 import functools
-import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,55 +9,105 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.autograd.graph import Node, saved_tensors_hooks
+
+from torch2jax import _native
 
 _C: Any = torch._C
-TORCH_LIBRARY = _C.__file__
+TORCH_LIBRARY: str = _C.__file__
 
-# torch: modes
+# The thread's state. Torch offers context managers for most of it, but they are written in Python,
+# so an interrupt can split them, and they cannot tell what state the thread is in.
 
-any_autocast_enabled = _C._is_any_autocast_enabled
-function_modes_active = _C._len_torch_function_stack
-outside_transforms = _C._DisableFuncTorch
-script_is_optimized = _C._get_graph_executor_optimize
-optimize_script = _C._set_graph_executor_optimize
-backward_is_threaded = _C._is_multithreading_enabled
-thread_backward = _C._set_multithreading_enabled
+SCRIPT_OPTIMIZER = _C._get_graph_executor_optimize, _C._set_graph_executor_optimize
+push_dispatch_mode = _C._push_on_torch_dispatch_stack
+pop_dispatch_mode = functools.partial(_C._pop_torch_dispatch_stack, None)
+_top_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
 
 
-class DispatchMode(TorchDispatchMode):
-    """A mode that a node's hooks switch on and off. It leaves torch's process-wide flags alone."""
-
-    def switch_on(self, cotangents: Sequence[Any]) -> None:
-        _C._push_on_torch_dispatch_stack(self)
-
-    def switch_off(self, *_: object) -> None:
-        _C._pop_torch_dispatch_stack(None)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first operator would import the compiler.
+def _pop_hooks() -> saved_tensors_hooks:
+    return (hooks := saved_tensors_hooks(*_top_hooks())).__exit__() or hooks  # type: ignore[func-returns-value]
 
 
-class QuietVmap:
-    """Silences the warning that an operator has no batching rule."""
-
-    def __enter__(self) -> None:
-        _C._functorch._set_vmap_fallback_warning_enabled(False)
-
-    def __exit__(self, *_: object) -> None:
-        _C._functorch._set_vmap_fallback_warning_enabled(True)
+def _refuse_hooks(message: str | None) -> None:
+    if message is None:
+        _C._autograd._saved_tensors_hooks_enable()
+    else:
+        _C._autograd._saved_tensors_hooks_disable(message)
 
 
-def default_autograd_state() -> contextlib.AbstractContextManager[Any]:
-    """Grad mode on, inference mode off. Leaving restores these and whether autocast is on."""
+# `torch.func.vjp` sets this while it runs.
+SAVED_TENSOR_HOOKS_REFUSAL = (
+    _C._autograd._saved_tensors_hooks_get_disabled_error_message,
+    _refuse_hooks,
+)
+# Depth, pop and push for transforms, function modes, dispatch modes and saved-tensor hooks.
+STACKS = (
+    (
+        _C._functorch.get_dynamic_layer_stack_depth,
+        _C._functorch.pop_dynamic_layer_stack,
+        _C._functorch.push_dynamic_layer_stack,
+    ),
+    (
+        _C._len_torch_function_stack,
+        _C._pop_torch_function_stack,
+        torch.overrides.TorchFunctionMode.__enter__,
+    ),
+    (_C._len_torch_dispatch_stack, pop_dispatch_mode, push_dispatch_mode),
+    (lambda: _top_hooks() is not None, _pop_hooks, saved_tensors_hooks.__enter__),
+)
+# What could change a result in a call that takes no derivative.
+SIGNS_OF_A_MODE = (_C._is_any_autocast_enabled, *(depth for depth, _, _ in STACKS[:3]))
+
+
+def default_autograd_state() -> contextlib.AbstractContextManager[object]:
+    """Grad mode on, inference mode off. Leaving restores those, autocast and all dispatch keys.
+
+    Unlike `torch.inference_mode(False)`, it may be left twice, or without having been entered.
+    """
     return _C._InferenceMode(False)
 
 
+# Under a transform even a new tensor is wrapped, and then has no memory to read or keep.
+outside_transforms = _C._DisableFuncTorch
+# Python's own warning filters are process-wide, and not safe to change while threads run.
+warn_of_slow_vmap = _C._functorch._set_vmap_fallback_warning_enabled
+# Every function made by `torch.compile` calls this on entry. `torch.compiler.set_stance` would do
+# the same for all threads at once, and would not say that such a function was met.
+COMPILED_CODE_ENTRY = "torch._dynamo.eval_frame", "_callback_from_stance"
+
+# Tensors and storages.
+
+# The count of in-place writes, which autograd keeps for its own checks.
+version: Callable[[torch.Tensor], int] = attrgetter("_version")
+# Generators and storages get a new Python object on each trip through C++.
+identity: Callable[[torch.Generator | torch.UntypedStorage], int] = attrgetter("_cdata")
+# Such a tensor has no memory. The backward of `sgn` returns one.
+is_zero_tensor = _C.TensorBase._is_zerotensor
+CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+FAKE_TENSOR = "FakeTensor"
+
+
+def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
+    """Re-point a storage, and so all of its tensors, at a copy, if this torch can."""
+    if CAN_MOVE_STORAGE:
+        storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
+    return CAN_MOVE_STORAGE
+
+
+def storage_holders(tensor: torch.Tensor) -> int:
+    """How many tensors use its memory, those that only C++ holds included."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(identity(storage))
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """Or a view of one, as the transposed weight that a linear layer saves."""
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+
+
 def as_fakes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Tensors without values, which refuse `data_ptr()` rather than crash a kernel.
+    """Tensors without values. Unlike meta tensors, they refuse `data_ptr()` rather than crash.
 
     Their mode is not entered, so that what the user's code makes and caches stays real.
     """
@@ -70,80 +119,11 @@ def as_fakes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [mode.from_tensor(tensor, static_shapes=True) for tensor in tensors]
 
 
-def is_fake(tensor: torch.Tensor) -> bool:
-    return type(unwrap(tensor)).__name__ == "FakeTensor"
-
-
-# torch: tensors and storages
-
-CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
-# Such a tensor has no memory. The backward of `sgn` returns one.
-is_zero_tensor = _C.TensorBase._is_zerotensor
-
-
-def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor under all of `torch.func`'s wrappers, with vmap's axes in place."""
-    while _C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
-    return tensor
-
-
-def carries_grad(tensor: torch.Tensor) -> bool:
-    """Whether a derivative at any level may pass through it."""
-    return tensor.requires_grad or unwrap(tensor) is not tensor
-
-
-def is_batched(tensor: torch.Tensor) -> bool:
-    return unwrap(tensor).dim() != tensor.dim()
-
-
-def map_like_vmap(
-    function: Callable[..., Sequence[Any]], size: int, columns: Sequence[Any]
-) -> list[Any]:
-    """`torch.vmap(function)(*columns)` on flat tensors, without its costly pytrees."""
-    functorch = _C._functorch
-    level = functorch._vmap_increment_nesting(size, "error")
-    try:
-        results = function(*[functorch._add_batch_dim(column, 0, level) for column in columns])
-        return [functorch._remove_batch_dim(result, level, size, 0) for result in results]
-    finally:
-        functorch._vmap_decrement_nesting()
-
-
-def as_rows(tensor: torch.Tensor, levels: int) -> torch.Tensor:
-    """Hand the leading axes of a plain tensor to the innermost `levels` calls of `torch.vmap`."""
-    for depth in reversed(range(levels)):
-        tensor = _C._functorch._add_batch_dim(tensor, 0, _C._functorch.current_level() - depth)
-    return tensor
-
-
-version: Callable[[torch.Tensor], int] = attrgetter("_version")
-
-
-def is_parameter(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
-
-
-def watch_storage(tensor: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
-
-
-def storage_holders(watched: StorageWeakRef) -> int:
-    return _C._storage_Use_Count(watched.cdata)
-
-
-def surviving_storage(watched: StorageWeakRef) -> torch.UntypedStorage | None:
-    return torch.UntypedStorage._new_with_weak_ptr(watched.cdata)
-
-
-def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
-    """Re-point a storage, and so all of its tensors, at a copy, if this torch can."""
-    if CAN_MOVE_STORAGE:
-        storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
-    return CAN_MOVE_STORAGE
+# Modules.
 
 
 def module_tables(module: torch.nn.Module) -> tuple[Any, Any]:
+    """Setting an attribute would refuse a plain tensor in a parameter's place."""
     return module._parameters, module._buffers
 
 
@@ -156,91 +136,46 @@ def compile_like(original: Any, twin: Any) -> None:
                 twin._compiled_call_impl = cell.cell_contents(twin._call_impl)
 
 
-# torch: the autograd graph
-
-next_node_number = _C._autograd._get_sequence_nr
-_saved_names: dict[type, list[str]] = {}
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
-
-
-def cotangent_shape(node: Any) -> Sequence[int]:
-    return node._input_metadata[0].shape
-
-
-def is_custom_node(node: Any) -> bool:
-    """Whether the backward is a user's code, in Python or C++, rather than torch's own formula."""
-    return isinstance(node, _C._FunctionBase) or "CppNode" in node.name()
-
-
-def is_missing_derivative(node: Any) -> bool:
-    return node.name().endswith("WarnNotImplemented")
-
-
-def run_backward(node: Any, cotangents: Sequence[Any]) -> Sequence[Any]:
-    results = (node.apply if isinstance(node, _C._FunctionBase) else node)(*cotangents)
-    return results if isinstance(results, tuple) else (results,)
+# The autograd graph.
 
 
 def grad(
-    roots: Sequence[Any],
-    leaves: Sequence[Any],
-    cotangents: Sequence[Any],
+    roots: Sequence[torch.Tensor],
+    leaves: Sequence[torch.Tensor],
+    cotangents: Sequence[torch.Tensor],
     keep: bool,
     differentiable: bool,
-) -> Sequence[Any]:
-    """`torch.autograd.grad`, which is slower and hides the default device from the backward."""
-    roots, leaves, cotangents = tuple(roots), tuple(leaves), tuple(cotangents)
-    if _C._has_torch_function(roots) and not function_modes_active():
-        return torch.autograd.grad(
-            roots, leaves, cotangents, keep, differentiable, allow_unused=True
-        )
+) -> Sequence[torch.Tensor | None]:
+    """`torch.autograd.grad`, which hides the default device from a backward, and imports SymPy."""
+    arguments = tuple(roots), tuple(leaves), tuple(cotangents)
+    if torch.overrides.has_torch_function(arguments[0]) and not _C._len_torch_function_stack():
+        return torch.autograd.grad(*arguments, keep, differentiable, allow_unused=True)
     return torch.autograd.Variable._execution_engine.run_backward(
-        roots, cotangents, keep, differentiable, leaves, True, False
+        arguments[0], arguments[2], keep, differentiable, arguments[1], True, False
     )
 
 
-def record_like_vjp(
-    forward: Callable[[Sequence[Any]], Sequence[Any]], primals: Sequence[Any]
-) -> list[Any]:
-    """The forward pass of `torch.func.vjp` on flat tensors, without its costly pytrees."""
-    functorch, autograd = _C._functorch, _C._autograd
-    hooks_refusal = autograd._saved_tensors_hooks_get_disabled_error_message()
-    autograd._saved_tensors_hooks_disable("torch.func.vjp does not support saved tensor hooks")
-    level = functorch._grad_increment_nesting()
-    try:
-        allowed = functorch.get_inplace_requires_grad_allowed()
-        functorch.set_inplace_requires_grad_allowed(True)
-        leaves = [functorch._wrap_for_grad(primal, level).requires_grad_() for primal in primals]
-        functorch.set_inplace_requires_grad_allowed(allowed)
-        return [functorch._unwrap_for_grad(result, level) for result in forward(leaves)]
-    finally:
-        functorch._grad_decrement_nesting()
-        if hooks_refusal is None:
-            autograd._saved_tensors_hooks_enable()
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def _saved(node: Any) -> list[Any]:
-    kind = type(node)
-    if kind not in _saved_names:
-        _saved_names[kind] = [name for name in dir(node) if name.startswith("_raw_saved_")]
-    found: list[Any] = []
-    for name in _saved_names[kind]:
+def _saved(node: Node) -> list[Any]:
+    """What a node has saved, without the unpacking that would make a checkpoint recompute."""
+    found: list[object] = []
+    for name in _saved_names(type(node)):
         with contextlib.suppress(RuntimeError):  # The function's own backward pass freed it.
             saved = getattr(node, name)
             found += saved if isinstance(saved, tuple) else (saved,)
     return found
 
 
-def unpacks_by_hook(node: Any) -> bool:
-    """Whether running the node runs other code too, as a checkpoint's recomputation."""
+def unpacks_by_hook(node: Node) -> bool:
     return any(saved.unpack_hook is not None for saved in _saved(node))
 
 
-def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
-    """What a node holds, read without the unpacking that would make a checkpoint recompute."""
+def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
+    """The tensors that a node holds, those on a custom function's `ctx` included."""
     held = list(getattr(node, "__dict__", {}).values())
     for saved in _saved(node):
         with contextlib.suppress(RuntimeError):
@@ -248,72 +183,10 @@ def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
     for item in held:
         for value in item if isinstance(item, list | tuple) else (item,):
             if isinstance(value, torch.Tensor):
-                yield unwrap(value)
+                yield value
 
 
-# torch: stand-ins for names inside torch
-
-
-class StandIn:
-    """Replaces a module attribute while any thread is inside the block.
-
-    Other threads meet the replacement too, so it must act as the original for them.
-    """
-
-    def __init__(self, module: str, name: str, make: Callable[[Any], Any]) -> None:
-        self._module, self._name, self._make = module, name, make
-        self._lock = threading.Lock()
-        self._users = 0
-        self._original: Any = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            module = sys.modules.get(self._module)
-            if self._original is None and hasattr(module, self._name):
-                self._original = getattr(module, self._name)
-                setattr(module, self._name, self._make(self._original))
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users and self._original is not None:
-                setattr(sys.modules[self._module], self._name, self._original)
-                self._original = None
-
-
-def compiled_code_hook(run_eagerly: Callable[[], bool]) -> StandIn:
-    """Asks `run_eagerly` on entry to each function made by `torch.compile`."""
-
-    def make(original: Any) -> Any:
-        return lambda callback: None if callback and run_eagerly() else original(callback)
-
-    return StandIn("torch._dynamo.eval_frame", "_callback_from_stance", make)
-
-
-def reentrant_checkpoint_hook(notify: Callable[[], None]) -> StandIn:
-    """Calls `notify` on entry to each `checkpoint(..., use_reentrant=True)`."""
-
-    def make(original: Any) -> Any:
-        def check(inputs: Any) -> None:
-            notify()
-            original(inputs)
-
-        return check
-
-    return StandIn("torch.utils.checkpoint", "check_backward_validity", make)
-
-
-def default_generator_hook(make: Callable[[torch.Generator], Any]) -> StandIn:
-    """Replaces the generator behind `torch.manual_seed`, `get_rng_state` and `set_rng_state`."""
-    return StandIn("torch.random", "default_generator", make)
-
-
-def no_attention_fast_path() -> StandIn:
-    return StandIn("torch.backends.mha", "_is_fastpath_enabled", lambda _: False)
-
-
-# torch: kernels of our own
+# Kernels of our own.
 
 
 class _ThreadKernels:
@@ -342,10 +215,6 @@ class _ThreadKernels:
         with _C._ExcludeDispatchKeyGuard(self._keys):
             return operator.redispatch(keys - self._keys, *args, **kwargs)
 
-    def on_this_thread(self) -> contextlib.AbstractContextManager[Any]:
-        self._register()
-        return _C._IncludeDispatchKeyGuard(self._key)
-
     def switch(self, on: bool) -> None:
         if on:
             self._register()
@@ -353,8 +222,7 @@ class _ThreadKernels:
 
     def _register(self) -> None:
         if not self._registered:
-            with self._registering:
-                self._register_alone()
+            _native.protected((self._registering,), lambda _: self._register_alone())
 
     def _register_alone(self) -> None:
         if self._registered:
@@ -445,7 +313,3 @@ class RemedyKernels(_ThreadKernels):
 
 # Attention in the form that has every derivative. The public switch for it is process-wide.
 math_attention: Callable[..., Sequence[torch.Tensor]] = torch._scaled_dot_product_attention_math
-
-
-def generator_identity(generator: torch.Generator) -> int:
-    return generator._cdata  # type: ignore[attr-defined]

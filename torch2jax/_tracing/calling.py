@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
-from torch2jax import _dtypes, _native
+from torch2jax import _dtypes
 from torch2jax._errors import BridgeError
 from torch2jax._programs.program import Indices, Run, Tensors, replaced
 from torch2jax._programs.user_function import check_crosses, mismatch
-from torch2jax._runtime.input_guard import same_bits
+from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private
+from torch2jax._torch.tensors import same_bits, unwrap
 from torch2jax._tracing import trees
 
 _ONE_LEAF = jax.tree.structure(0)
@@ -101,7 +102,7 @@ class Caller:
         outputs = []
         for path, leaf in leaves:
             name = f"output{jax.tree_util.keystr(path)}"
-            check_crosses(name, leaf, run.attempt.device)
+            check_crosses(name, leaf, run.attempt.device.torch_device)
             if leaf.dtype not in _dtypes.TO_JAX:
                 raise BridgeError(
                     f"{name} has dtype {leaf.dtype}, which JAX lacks. Cast it with .to()."
@@ -144,16 +145,16 @@ class Caller:
         raise mismatch("output", "structure", found, wanted, self.declared, remedy)
 
     def _mark(self, index: int, tensor: torch.Tensor) -> tuple[int, torch.Tensor | None]:
-        raw = torch_private.unwrap(tensor)
+        raw = unwrap(tensor)
         # The version counter misses writes through `.data`, a common way to update a buffer.
-        cheap = self.target.weights[index].is_buffer and raw.nbytes <= _native.COPY_LIMIT
+        cheap = self.target.weights[index].is_buffer and raw.nbytes <= THRESHOLDS.copied_input_bytes
         with torch_private.outside_transforms():
             return torch_private.version(raw), raw.clone() if cheap and raw.is_cpu else None
 
     def _check_untouched(
         self, index: int, given: torch.Tensor, left: Any, version: int, copy: torch.Tensor | None
     ) -> None:
-        raw = torch_private.unwrap(given)
+        raw = unwrap(given)
         same = left is given and torch_private.version(raw) == version
         if not same or (copy is not None and not same_bits(raw, copy)):
             self.target.volatile |= {index}

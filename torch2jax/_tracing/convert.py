@@ -8,7 +8,7 @@ import torch
 
 from torch2jax import _dtypes
 from torch2jax._jax import jax_private
-from torch2jax._torch import cuda
+from torch2jax._torch.devices import Cuda
 
 _ROUTES = ("dlpack", "cpu", "host")
 
@@ -24,7 +24,7 @@ def torch_device(device: Any) -> torch.device:
         return torch.device("cpu")
     if device.platform not in ("gpu", "cuda"):
         raise RuntimeError(f"torch2jax runs on CPU and CUDA devices, not on {device}.")
-    return cuda.device(device.local_hardware_id)
+    return Cuda(device.local_hardware_id).torch_device
 
 
 def _check(value: Any, via: str, caller: str) -> None:

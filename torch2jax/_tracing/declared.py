@@ -9,7 +9,6 @@ from torch2jax import _dtypes
 from torch2jax._jax import per_shard
 from torch2jax._options import Options
 from torch2jax._programs.program import Indices, Spec
-from torch2jax._programs.user_function import Habits
 from torch2jax._tracing import trees
 from torch2jax._tracing.arguments import Call
 from torch2jax._tracing.probe import Findings
@@ -60,7 +59,7 @@ def declared_outputs(
         outputs = [
             (name, new, dtype) for (name, _, dtype), new in zip(outputs, shapes, strict=True)
         ]
-    return Findings(structure, outputs, (), Habits()), loose
+    return Findings(structure, outputs, ()), loose
 
 
 def _common_float(arguments: list[Spec], name: str) -> torch.dtype:

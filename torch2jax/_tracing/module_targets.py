@@ -1,6 +1,5 @@
 """The two ways to wrap a module: with its weights supplied by JAX, or frozen in torch."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +7,17 @@ from typing import Any
 import jax
 import torch
 
-from torch2jax import _native
 from torch2jax._errors import BridgeError
 from torch2jax._programs import audit
 from torch2jax._programs.program import Run, Tensors
-from torch2jax._runtime.input_guard import same_bits
+from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private
+from torch2jax._torch.patches import NO_ATTENTION_FAST_PATH
+from torch2jax._torch.tensors import same_bits, unwrap
 from torch2jax._tracing import trees
 from torch2jax._tracing.calling import Target, Weight
 from torch2jax._tracing.replicas import Replicas, Slot, duplicate, slots_by_name
 
-_NO_FAST_PATH = torch_private.no_attention_fast_path()
 # A frozen module up to this size runs once on copies, to see which parameters it writes to.
 _TRIAL_BYTES = 2**30
 
@@ -72,10 +71,10 @@ class _ModuleTarget(Target):
         return getattr(self.source, "forward" if self._method == "__call__" else self._method)
 
     def _call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        # Taken when no weight requires grad, the fast path zeroes padded rows: the value would
-        # depend on whether it is being differentiated.
-        with _NO_FAST_PATH if self._has_attention else contextlib.nullcontext():
-            return getattr(module, self._method)(*args, **kwargs)
+        method = getattr(module, self._method)
+        if self._has_attention:
+            return NO_ATTENTION_FAST_PATH.during(lambda: method(*args, **kwargs))
+        return method(*args, **kwargs)
 
 
 class Trainable(_ModuleTarget):
@@ -103,7 +102,7 @@ class Trainable(_ModuleTarget):
     ) -> tuple[Any, Tensors]:
         loan = self._replicas.borrow(weights, run.held if run else None)
         result = self._call(loan.replica.module, args, kwargs)
-        if run and run.attempt.learning:
+        if run and run.attempt.first_run:
             self._refuse_own_weights(result)
             self._refuse_new_state(loan.replica.module)
         left = loan.replica.tensors()
@@ -125,9 +124,9 @@ class Trainable(_ModuleTarget):
 
     def _refuse_own_weights(self, result: Any) -> None:
         leaves = jax.tree.leaves(trees.open_results(result))
-        roots = [torch_private.unwrap(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        roots = [unwrap(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         names = {id(weight.example): weight.name for weight in self.weights}
-        for node in audit.nodes(roots):
+        for node in audit.nodes_between(roots, ()):
             if name := names.get(id(getattr(node, "variable", None))):
                 raise BridgeError(
                     f"reads the original module's own {name} instead of params[{name!r}], through "
@@ -168,7 +167,10 @@ class Frozen(_ModuleTarget):
     def __call__(
         self, weights: Tensors, args: Any, kwargs: Any, run: Run | None
     ) -> tuple[Any, Tensors]:
-        device, modes = run.attempt.device if run else torch.device("cpu"), self.variant
+        device, modes = (
+            run.attempt.device.torch_device if run else torch.device("cpu"),
+            self.variant,
+        )
         own = [table[key] for table, key in (self._slots[w.name] for w in self._tensors)]
         copied = self._copied.get(modes)
         if copied is None:
@@ -186,10 +188,10 @@ class Frozen(_ModuleTarget):
 
     def _needs_copy(self, index: int, own: torch.Tensor, lent: torch.Tensor) -> bool:
         """A small buffer may change only on some calls, and costs little to copy on all."""
-        lent = torch_private.unwrap(lent)
+        lent = unwrap(lent)
         if own.layout != torch.strided:
             return torch_private.version(lent) > 0
-        if self._tensors[index].is_buffer and own.nbytes <= _native.COPY_LIMIT:
+        if self._tensors[index].is_buffer and own.nbytes <= THRESHOLDS.copied_input_bytes:
             return True
         return torch_private.version(lent) > 0 or not same_bits(own, lent.to(own.device))
 

@@ -1,25 +1,27 @@
-"""Runs the user's code once while tracing, to learn its outputs and habits."""
+"""Runs the user's code once while tracing, to find its outputs."""
 
 import contextlib
 import math
-import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import numpy as np
 import torch
 
 from torch2jax import _dtypes, _errors
 from torch2jax._errors import BridgeError
 from torch2jax._jax import jax_private
-from torch2jax._options import Options
-from torch2jax._programs import tape, user_function
-from torch2jax._programs.program import Attempt, Indices, Route, Run
-from torch2jax._programs.user_function import Habits
-from torch2jax._runtime.input_guard import same_bits
-from torch2jax._torch import cuda, randomness, thread_state, torch_private
+from torch2jax._programs.program import Derived, Indices, Run, Tensors
+from torch2jax._programs.user_function import UserFunction
+from torch2jax._runtime.buffers import TensorBuffers
+from torch2jax._runtime.call import run_call
+from torch2jax._torch import randomness, thread_state, torch_private
+from torch2jax._torch.devices import device_for
 from torch2jax._tracing import convert
 from torch2jax._tracing.calling import Caller
+
+SampleValue = torch.Tensor | jax.Array | np.ndarray | np.generic | None
 
 
 class Sample(NamedTuple):
@@ -27,17 +29,38 @@ class Sample(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    value: Any  # A tensor or array of that shape, or None.
+    value: SampleValue
 
 
 class Findings(NamedTuple):
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     outputs: list[tuple[str, tuple[int, ...], torch.dtype]]
-    updated: Indices
-    habits: Habits
+    rebound: Indices  # The weights in whose place the call put other tensors.
 
 
-def device_of(operands: Sequence[Any]) -> torch.device:
+class _ShapeRun(Derived):
+    """The user's function, with its result described instead of written.
+
+    It takes the way that every first run takes, so it learns what any other would.
+    """
+
+    label = "shapes"
+    is_plain = finds_shapes = True
+
+    def __init__(self, function: UserFunction, caller: Caller, on_fakes: bool) -> None:
+        super().__init__(function)
+        self._function, self._caller, self.sees_values = function, caller, not on_fakes
+
+    def __call__(self, run: Run, tensors: Tensors) -> Tensors:
+        randomness.current().seed([])
+        if not self.sees_values:
+            tensors = torch_private.as_fakes(tensors)
+        found = self._function.call_user_code(self._caller.describe, run, tensors)
+        self.findings = Findings(*found)
+        return []
+
+
+def device_of(operands: Sequence[object]) -> torch.device:
     for operand in operands:
         value = jax_private.concrete_value(operand)
         if isinstance(value, jax.Array) and value.committed:
@@ -46,33 +69,43 @@ def device_of(operands: Sequence[Any]) -> torch.device:
 
 
 def probe(
-    caller: Caller, options: Options, samples: Sequence[Sample], device: torch.device, real: bool
+    function: UserFunction,
+    caller: Caller,
+    samples: Sequence[Sample],
+    device: torch.device,
+    real: bool,
 ) -> Findings:
     """`real` says that the samples are the call's own values, so an error is the user's to see."""
     # A value may be the pending result of another call, which needs the lock.
     jax.block_until_ready([sample.value for sample in samples])
-    on_device = cuda.current(device) if device.type == "cuda" else contextlib.nullcontext()
-    with (
-        on_device,
-        jax_private.outside_tracing(),
-        thread_state.lock_for(options.lock),
-        thread_state.Neutral(device),
-    ):
-        values = _values(samples, device)
+
+    def run(on_fakes: bool) -> Findings:
+        program = _ShapeRun(function, caller, on_fakes)
+        run_call(program, buffers, device_for(device))
+        return program.findings
+
+    def outside_tracing(_: thread_state.Undo) -> Findings:
         try:
-            return _with_real_tensors(caller, options, values, device)
+            return run(on_fakes=False)
         except BridgeError as error:
             raise BridgeError(_errors.describe(caller.name, error)) from None
         except Exception as error:
             message = _errors.describe(caller.name, error)
             if not real:
                 with contextlib.suppress(Exception):
-                    return _with_fake_tensors(caller, options, values, device)
+                    return run(on_fakes=True)
                 message += (
                     "\n\nThis was while finding its output shapes, on stand-in values. If it needs "
                     "particular ones, pass example arguments or output_shapes= when wrapping it."
                 )
             raise BridgeError(message) from error
+
+    def make_values(undo: thread_state.Undo) -> list[torch.Tensor]:
+        thread_state.make_neutral(undo)
+        return _values(samples, device)
+
+    buffers = TensorBuffers(thread_state.protected((jax.core.eval_context(),), make_values))
+    return thread_state.protected((jax.core.eval_context(),), outside_tracing)
 
 
 def _values(samples: Sequence[Sample], device: torch.device) -> list[torch.Tensor]:
@@ -81,80 +114,11 @@ def _values(samples: Sequence[Sample], device: torch.device) -> list[torch.Tenso
     values = []
     for shape, dtype, value in samples:
         if value is None and _dtypes.is_inexact(dtype):
-            value = torch.rand(math.prod(shape), generator=generator, device="cpu")
+            value = torch.rand(math.prod(shape), generator=generator)
             value = value.mul_(0.8).add_(0.1).view(shape)
         elif value is None:
             value = torch.zeros(shape, dtype=dtype)
         elif not isinstance(value, torch.Tensor):
-            value = convert.j2t(value, copy=False)
-        values.append(value.detach().to(device, dtype))
+            value = convert.j2t(value, copy=False)  # type: ignore[arg-type]
+        values.append(value.detach().to(device, dtype).contiguous())
     return values
-
-
-def _with_real_tensors(
-    caller: Caller, options: Options, values: list[torch.Tensor], device: torch.device
-) -> Findings:
-    habits = Habits()
-    while True:
-        tensors = [value.clone(memory_format=torch.contiguous_format) for value in values]
-        if habits.needs_grad_inputs:
-            tensors = user_function.requiring_grad(tensors)
-        versions = [torch_private.version(tensor) for tensor in tensors]
-        try:
-            with randomness.Draws(device, seeded=True) as draws, thread_state.Uncompiled():
-                draws.seed([])
-                findings = _observe(caller, options, tensors, device, habits)
-            break
-        except torch.OutOfMemoryError:
-            if not tape.bytes_used(device):
-                raise
-            tape.shrink(device, 0)
-        except RuntimeError as error:
-            if habits.needs_grad_inputs or "does not require grad" not in str(error):
-                raise
-            habits.needs_grad_inputs = True
-    habits.draws, habits.compiled = draws.happened, thread_state.transforming.met_compiled
-    habits.writes = {
-        index
-        for index, (tensor, value) in enumerate(zip(tensors, values, strict=True))
-        if torch_private.version(tensor) != versions[index] or not same_bits(tensor, value)
-    }
-    return findings
-
-
-def _with_fake_tensors(
-    caller: Caller, options: Options, values: list[torch.Tensor], device: torch.device
-) -> Findings:
-    with randomness.Draws(device, seeded=True) as draws, thread_state.Uncompiled():
-        draws.seed([])
-        return _observe(caller, options, torch_private.as_fakes(values), device, Habits())
-
-
-class _WatchAutograd(torch.overrides.TorchFunctionMode):
-    """Notes code that uses autograd or asks about it, which `torch.vmap` can mislead."""
-
-    def __init__(self, habits: Habits) -> None:
-        super().__init__()
-        self._habits = habits
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__self__", None) in (torch.Tensor.requires_grad, torch.Tensor.grad_fn):
-            asker = sys._getframe(1).f_globals.get("__name__", "")
-            self._habits.reads_requires_grad |= asker.partition(".")[0] not in (
-                "torch",
-                "torch2jax",
-            )
-        self._habits.takes_gradients |= func is torch.autograd.grad
-        return func(*args, **(kwargs or {}))
-
-
-def _observe(
-    caller: Caller,
-    options: Options,
-    tensors: list[torch.Tensor],
-    device: torch.device,
-    habits: Habits,
-) -> Findings:
-    with user_function.autocast(options, device), _WatchAutograd(habits):
-        found = caller.describe(tensors, Run(Attempt(device, learning=True), Route()))
-    return Findings(*found, habits)

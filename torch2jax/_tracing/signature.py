@@ -12,17 +12,17 @@ from torch2jax import _dtypes
 from torch2jax._jax import jax_private, primitive
 from torch2jax._options import Options
 from torch2jax._programs.program import Indices, Spec
-from torch2jax._programs.user_function import Function
+from torch2jax._programs.user_function import UserFunction
 from torch2jax._tracing import trees
 from torch2jax._tracing.arguments import Call, Examples, as_of_now
 from torch2jax._tracing.calling import Caller, Target
 from torch2jax._tracing.declared import declared_outputs
-from torch2jax._tracing.probe import Sample, device_of, probe
+from torch2jax._tracing.probe import Sample, SampleValue, device_of, probe
 
 
 @dataclasses.dataclass
 class Signature:
-    function: Function
+    function: UserFunction
     structure: Any  # Of the result.
     updated: Indices  # The weights whose new values follow the result's leaves.
     executables: primitive.Executables
@@ -37,38 +37,38 @@ def build(target: Target, options: Options, examples: Examples, call: Call) -> S
     caller = Caller(target, call.structure, statics, slots)
     inputs, samples = _operands(target, options, examples, call, slots)
 
+    key = [Spec("rng", call.operands[-1].shape, torch.uint32)] if call.seeded else []
+    function = UserFunction(
+        caller,
+        options,
+        (*inputs, *key),
+        widened={i: s.dtype for i, s in enumerate(samples) if s.dtype != inputs[i].dtype},
+        weights=len(target.weights),
+        seeded=call.seeded,
+        x64=x64,
+    )
+
     state = [index for index, weight in enumerate(target.weights) if not weight.trainable]
+    changing = {*target.volatile, *(state if options.copy_inputs else ())}
     if options.output_shapes is None:
         real = all(jax_private.concrete_value(operand) is not None for operand in call.operands)
-        findings, loose = probe(caller, options, samples, device_of(call.operands), real), False
+        findings, loose = probe(function, caller, samples, device_of(call.operands), real), False
     else:
         findings, loose = declared_outputs(
             options, call, statics, slots, inputs[len(target.weights) :]
         )
-    habits = findings.habits
-    # Only a run on real values shows which buffers a call changes.
-    unknown = [index for index in state if habits.draws is None and target.weights[index].is_buffer]
-    habits.writes |= {*unknown, *target.volatile, *(state if options.copy_inputs else ())}
-    updated = tuple(index for index in state if index in habits.writes or index in findings.updated)
+    if function.traits.draws is None:  # Only a run on real values shows which buffers change.
+        changing |= {index for index in state if target.weights[index].is_buffer}
+    changing |= {*function.traits.written_inputs, *findings.rebound}
+    updated = tuple(index for index in state if index in changing)
     caller.expect(findings.structure, updated, options.output_shapes is not None, loose)
 
     outputs = [
         Spec(name, shape, _dtypes.canonical(dtype, x64), differentiable=_dtypes.is_inexact(dtype))
         for name, shape, dtype in findings.outputs
     ]
-    if call.seeded:
-        inputs.append(Spec("rng", call.operands[-1].shape, torch.uint32))
-    function = Function(
-        caller,
-        options,
-        tuple(inputs),
-        (*outputs, *(inputs[index] for index in updated)),
-        widened={i: s.dtype for i, s in enumerate(samples) if s.dtype != inputs[i].dtype},
-        habits=habits,
-        weights=len(target.weights),
-        seeded=call.seeded,
-        x64=x64,
-    )
+    function.outputs = (*outputs, *(inputs[index] for index in updated))
+    function.updated_inputs = frozenset(updated)
     executables = primitive.Executables()
     function.eager = weakref.ref(executables)
     return Signature(function, findings.structure, updated, executables)
@@ -102,7 +102,7 @@ def _operands(
             dtype = example.dtype
         elif dtype == torch.int32 and not x64:  # torch wants its indices and labels in int64.
             dtype = torch.int64
-        value = jax_private.concrete_value(operand)
+        value: SampleValue = jax_private.concrete_value(operand)
         if not getattr(value, "is_fully_addressable", True):
             value = None
         if value is None and example and example.shape == operand.shape:

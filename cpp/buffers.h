@@ -1,0 +1,71 @@
+// One call's operands and results. `_runtime/buffers.py` describes what Python does with them.
+#pragma once
+
+#include <stdexcept>
+
+#include "python.h"
+#include "tensors.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace torch2jax {
+
+class Buffers {
+ public:
+  Buffers(const Exchange& exchange, DLDevice device, ffi::RemainingArgs args, ffi::RemainingRets rets)
+      : exchange_(exchange), device_(device), args_(args), rets_(rets) {}
+
+  bool OnCpu() const { return device_.device_type == kDLCPU; }
+  size_t OutputCount() const { return rets_.size(); }
+
+  // Tensors on XLA's memory, except for copies of the CPU inputs of up to `copied_bytes`.
+  py::list Inputs(size_t copied_bytes) const {
+    py::list inputs(args_.size());
+    for (size_t i = 0; i < args_.size(); ++i) {
+      const ffi::AnyBuffer buffer = Input(i);
+      py::object tensor = exchange_.ToTensor(buffer, device_, Copies(buffer, copied_bytes));
+      PyList_SET_ITEM(inputs.ptr(), i, tensor.release().ptr());
+    }
+    return inputs;
+  }
+
+  // The indices of the inputs that `Inputs` does not copy.
+  py::list Uncopied(size_t copied_bytes) const {
+    py::list indices;
+    for (size_t i = 0; i < args_.size(); ++i) {
+      if (!Copies(Input(i), copied_bytes)) indices.append(i);
+    }
+    return indices;
+  }
+
+  py::object Output(size_t index) const { return exchange_.ToTensor(Result(index), device_, false); }
+
+  bool TryWrite(size_t index, py::handle result) const {
+    return OnCpu() && exchange_.TryWrite(result, Result(index));
+  }
+
+  // XLA's description of the buffers ends with the call, but a traceback can keep this object.
+  void Expire() { expired_ = true; }
+
+ private:
+  bool Copies(const ffi::AnyBuffer& buffer, size_t copied_bytes) const {
+    return OnCpu() && buffer.size_bytes() <= copied_bytes;
+  }
+
+  ffi::AnyBuffer Input(size_t index) const {
+    if (expired_) throw std::runtime_error("the call of these buffers has ended");
+    return args_.get<ffi::AnyBuffer>(index).value();
+  }
+
+  ffi::AnyBuffer Result(size_t index) const {
+    if (expired_ || index >= rets_.size()) throw std::out_of_range("the call has no such result");
+    return *rets_.get<ffi::AnyBuffer>(index).value();
+  }
+
+  const Exchange& exchange_;
+  DLDevice device_;
+  ffi::RemainingArgs args_;
+  ffi::RemainingRets rets_;
+  bool expired_ = false;
+};
+
+}  // namespace torch2jax

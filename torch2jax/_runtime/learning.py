@@ -1,0 +1,156 @@
+"""Chooses each attempt's strategy, and learns from how it went.
+
+This is the only code that writes to `FunctionTraits` and `ProgramHistory`.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+
+from torch2jax import _errors
+from torch2jax._programs import tape
+from torch2jax._programs.graph import CannotBeAudited, UsedAnotherThread
+from torch2jax._programs.program import Attempt, Program
+from torch2jax._programs.records import Strategy
+from torch2jax._runtime import fallback_warnings
+from torch2jax._runtime.input_guard import InputWasWritten
+from torch2jax._runtime.strategies import is_proof, lacks_second_derivative, strategies_for
+from torch2jax._torch.devices import Device
+
+
+class _Failure(NamedTuple):
+    reason: str
+    is_proof: bool  # That the strategy cannot work.
+    may_repeat: bool  # Whether a second such failure would be proof.
+    is_silent: bool  # The bridge's own caution, rather than a limit of `torch.func.vjp`.
+    line: fallback_warnings.Line | None
+
+
+class StrategySearch:
+    """The attempts of one call."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        self._program, self._device = program, device
+        self._failures: dict[Strategy, _Failure] = {}
+        self._was_short_of_memory = False
+
+    def next_attempt(self) -> Attempt:
+        program = self._program
+        # A graph for every chunk would take the memory that chunks are there to save.
+        is_whole = max(program.rows, default=0) <= (program.function.options.chunk_size or math.inf)
+        may_tape = program.records and is_whole and not self._was_short_of_memory
+        strategy = self._untried() or strategies_for(program)[-1]
+        return Attempt(self._device, strategy, not program.history.has_run, may_tape)
+
+    def _untried(self) -> Strategy | None:
+        for strategy in strategies_for(self._program):
+            if strategy not in self._failures and strategy not in self._program.history.ruled_out:
+                return strategy
+        return None
+
+    def can_recover(self, attempt: Attempt, error: Exception) -> bool:
+        """Learn from a failed attempt, and say whether another one could succeed."""
+        learnt = self._learn_traits(attempt, error)
+        if isinstance(error, InputWasWritten):
+            return False
+        if isinstance(error, torch.OutOfMemoryError):
+            return self._make_room(attempt)
+        if learnt or attempt.used_tape:  # The strategy may not be to blame.
+            self._failures.clear()
+            return True
+        failure = _Failure(
+            _errors.summary(error),
+            is_proof(error),
+            not isinstance(error, OSError | MemoryError),
+            isinstance(error, CannotBeAudited | UsedAnotherThread),
+            fallback_warnings.users_line(error),
+        )
+        self._failures[attempt.strategy] = failure
+        if lacks_second_derivative(error) and self._program.can_push_by_pulls:
+            for strategy in strategies_for(self._program):
+                if not strategy.by_pulls:
+                    self._failures.setdefault(strategy, failure)
+        if self._untried() is None:
+            self._program.history.suspects = frozenset()
+            return False
+        return True
+
+    def _make_room(self, attempt: Attempt) -> bool:
+        device = self._device.torch_device
+        helps = (attempt.may_tape or tape.bytes_used(device) > 0) and not self._was_short_of_memory
+        self._was_short_of_memory = True
+        tape.shrink(device, 0)
+        return helps
+
+    def succeeded(self, attempt: Attempt) -> None:
+        program, history = self._program, self._program.history
+        if attempt.written_inputs or attempt.took_gradients or program.finds_shapes:
+            self._learn_traits(attempt, None)
+        if attempt.kept_inputs:
+            history.kept_inputs |= frozenset(attempt.kept_inputs)
+        history.has_run, history.last_strategy = True, attempt.strategy
+        if self._failures or history.suspects or attempt.first_run:
+            self._rule_out_failures(attempt)
+
+    def _learn_traits(self, attempt: Attempt, error: Exception | None) -> bool:
+        """Returns whether it learnt something that changes how this program runs."""
+        program, traits = self._program, self._program.function.traits
+        before = dataclasses.replace(traits)
+        count, text = len(program.function.inputs), str(error or "")
+        traits.written_inputs |= {index for index in attempt.written_inputs if index < count}
+        traits.writes_to_cotangents |= any(index >= count for index in attempt.written_inputs)
+        traits.takes_gradients |= attempt.took_gradients
+        traits.calls_compiled_code |= attempt.hooks.met_compiled_code
+        if program.finds_shapes and error is None and program.sees_values:
+            traits.draws = attempt.drew
+        if program.is_plain:  # None of the above makes a difference to it.
+            before = dataclasses.replace(traits)
+        if (
+            "in-place" in text and "leaf" in text
+        ):  # Autograd stops such a write, but names no input.
+            traits.written_inputs = frozenset(range(count))
+        if "cudnn_rnn" in text.lower().replace(" ", "_"):
+            traits.avoids_cudnn = True
+        # Under `torch.vmap` no tensor requires grad, whatever the function is given.
+        if "does not require grad" in text and attempt.strategy.loops == len(program.rows):
+            traits.needs_grad_inputs |= attempt.strategy.autograd or not program.differentiates
+        return traits != before
+
+    def _rule_out_failures(self, attempt: Attempt) -> None:
+        """A plainer strategy has succeeded where these failed. Once may be chance, twice is not."""
+        program, history, chosen = self._program, self._program.history, attempt.strategy
+        final = {
+            strategy: failure
+            for strategy, failure in self._failures.items()
+            if failure.is_proof or (failure.may_repeat and strategy in history.suspects)
+        }
+        history.suspects = frozenset(s for s, f in self._failures.items() if f.may_repeat)
+        history.ruled_out = history.ruled_out | {s: failure.reason for s, failure in final.items()}
+
+        no_vjp = final.get(chosen._replace(autograd=False)) if chosen.autograd else None
+        if no_vjp and no_vjp.is_silent:
+            no_vjp = None
+        if no_vjp and not program.higher_order:
+            program.function.traits.why_autograd = no_vjp.reason
+
+        # The loop is there to stay once no strategy with fewer loops is left to try.
+        faster = [
+            strategy
+            for strategy in strategies_for(program)
+            if strategy.by_pulls == chosen.by_pulls and strategy.loops < chosen.loops
+        ]
+        no_vmap = next((final[strategy] for strategy in faster if strategy in final), None)
+        is_settled = all(strategy in history.ruled_out for strategy in faster)
+        asked_for = program.function.options.vmap_method != "auto"
+        newly_loops = chosen.loops and is_settled and not (asked_for or history.why_loop)
+        if newly_loops:
+            history.why_loop = no_vmap.reason if no_vmap else "it calls code made by torch.compile"
+        fallback_warnings.warn(
+            program.function,
+            no_vjp.reason if no_vjp else "",
+            history.why_loop if newly_loops else "",
+            next((failure.line for failure in (no_vmap, no_vjp) if failure), None),
+            attempt.met_custom_backward,
+        )

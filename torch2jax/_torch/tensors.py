@@ -1,0 +1,57 @@
+"""Questions about a tensor's memory, asked past the wrappers of `torch.func`."""
+
+import weakref
+
+import torch
+
+from torch2jax._torch import torch_private
+
+StorageRef = weakref.ref[torch.UntypedStorage]
+
+# The plain tensor under all of `torch.func`'s wrappers, with vmap's axes in place.
+unwrap = torch.func.debug_unwrap
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    return unwrap(tensor).dim() != tensor.dim()
+
+
+def carries_grad(tensor: torch.Tensor) -> bool:
+    """Whether a derivative at any level passes through it. `requires_grad` knows only the last."""
+    while not tensor.requires_grad:
+        wrapper, tensor = tensor, unwrap(tensor, recurse=False)
+        if tensor is wrapper:
+            return False
+    return True
+
+
+def is_plain(value: object) -> bool:
+    """Whether this is a dense tensor that has memory, and nothing wrapped round it."""
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and unwrap(value) is value
+        and not torch_private.is_zero_tensor(value)
+    )
+
+
+def watch_storage(tensor: torch.Tensor) -> StorageRef:
+    """A reference that lives for as long as any tensor uses this memory."""
+    return weakref.ref(tensor.untyped_storage())
+
+
+def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Equality that holds for NaN, and for dtypes without arithmetic."""
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    if not left.numel():
+        return True
+    with torch_private.outside_transforms():
+        return torch.equal(_as_integers(left), _as_integers(right))
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+    return flat.as_strided(flat.shape, (1,)).view(kinds.get(flat.itemsize, torch.int64))

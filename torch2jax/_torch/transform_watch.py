@@ -1,0 +1,69 @@
+"""Watches the user's code for what `torch.vmap` and `torch.func.vjp` get wrong without an error."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from torch2jax._errors import BridgeError
+from torch2jax._torch import tensors
+
+_QUESTIONS = (torch.Tensor.requires_grad, torch.Tensor.grad_fn)
+# What torch says when a transform is the only reason for an error.
+_TRANSFORMS_FAULT = re.compile(
+    r"functorch|torch\.func|vmap|[Bb]atching rule|Cannot access (data pointer|storage)"
+)
+
+
+class StrategyCannotWork(BridgeError):
+    """This way to run the function would give a wrong answer, and a plainer one must be tried."""
+
+
+def is_transforms_fault(error: BaseException) -> bool:
+    """Whether the error shows by itself that the transform cannot run this code."""
+    return isinstance(error, StrategyCannotWork) or (
+        isinstance(error, RuntimeError) and bool(_TRANSFORMS_FAULT.search(str(error)))
+    )
+
+
+class TransformWatch(torch.overrides.TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.takes_gradients = False
+        self._errors: list[Exception] = []
+
+    def raise_caught_error(self, any_kind: bool) -> None:
+        """Raise an operator's error that the user's code caught, if plain torch might not have.
+
+        Under vmap that is `any_kind`: one bad row would send all rows down the `except` branch.
+        """
+        caught = [error for error in self._errors if any_kind or is_transforms_fault(error)]
+        self._errors.clear()
+        if caught:
+            raise caught.pop()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[torch.Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        self.takes_gradients |= func is torch.autograd.grad
+        try:
+            result = func(*args, **(kwargs or {}))
+            if getattr(func, "__self__", None) in _QUESTIONS and not result:
+                _refuse_untrue_answer(args[0], sys._getframe(1).f_globals.get("__name__", ""))
+        except (RuntimeError, IndexError, ValueError) as error:
+            self._errors.append(error)
+            raise
+        return result
+
+
+def _refuse_untrue_answer(tensor: torch.Tensor, asker: str) -> None:
+    """A transform hides the derivatives that enclose it, so `requires_grad` can be a false no."""
+    if asker.partition(".")[0] not in ("torch", "torch2jax") and (
+        tensors.carries_grad(tensor) and not tensor.requires_grad
+    ):
+        raise StrategyCannotWork("asks whether a tensor requires grad, which the transform hides")
