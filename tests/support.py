@@ -1,9 +1,15 @@
 """Helpers that tests share. None of them goes through the bridge."""
 
+import atexit
+import functools
+import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
+import threading
 
 import jax
 import numpy as np
@@ -41,7 +47,8 @@ def assert_close(actual, expected, tol=1e-5):
     assert len(actual) == len(expected) > 0
     for left, right in zip(map(as_numpy, actual), map(as_numpy, expected), strict=True):
         assert left.shape == right.shape
-        np.testing.assert_allclose(left, right, rtol=tol, atol=tol, equal_nan=False)
+        if not np.allclose(left, right, rtol=tol, atol=tol):  # Several times quicker than this:
+            np.testing.assert_allclose(left, right, rtol=tol, atol=tol, equal_nan=False)
 
 
 class Counted:
@@ -62,15 +69,56 @@ class Counted:
         return self.calls
 
 
-def run_script(code, *args, timeout=180, env=None):
-    """Run code that might crash or hang in a process of its own, and return what it printed."""
-    done = subprocess.run(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, args)],
-        capture_output=True,
+def run_script(code, *args, timeout=180, env=None, fresh=False):
+    """Run code that might crash or hang in a process of its own, and return what it printed.
+
+    The process is forked from one that has imported jax and torch, unless it needs another
+    environment, or is to be `fresh`: with a hash seed and addresses of its own.
+    """
+    code, args = PRELUDE + textwrap.dedent(code), [*map(str, args)]
+    if fresh or env or _environment() != _script_server()[1]:
+        done = subprocess.run(
+            [sys.executable, "-c", code, *args],
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            env={**os.environ, **(env or {})},
+            cwd=os.path.dirname(__file__),
+        )
+        status, stdout, stderr = done.returncode, done.stdout, done.stderr
+    else:
+        status, stdout, stderr = _run_forked(code, args, timeout)
+    assert status == 0, f"exit code {status}\n{stdout}\n{stderr}"
+    return stdout
+
+
+def _environment():
+    return {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+
+
+@functools.cache
+def _script_server():
+    server = subprocess.Popen(
+        [sys.executable, "-c", "exec(__import__('script_server').serve())"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         text=True,
-        timeout=timeout,
-        env={**os.environ, **(env or {})},
         cwd=os.path.dirname(__file__),
     )
-    assert done.returncode == 0, f"exit code {done.returncode}\n{done.stdout}\n{done.stderr}"
-    return done.stdout
+    atexit.register(server.communicate)
+    return server, _environment()
+
+
+def _run_forked(code, args, timeout):
+    server, _ = _script_server()
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        print(json.dumps([code, args, stdout.name, stderr.name]), file=server.stdin, flush=True)
+        child = int(server.stdout.readline())
+        limit = threading.Timer(timeout, os.kill, (child, signal.SIGKILL))
+        limit.start()
+        try:
+            status = int(server.stdout.readline())
+            late = f"\nIt was killed after {timeout} s." if limit.finished.is_set() else ""
+        finally:
+            limit.cancel()
+        return status, stdout.read(), stderr.read() + late

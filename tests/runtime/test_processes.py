@@ -1,5 +1,6 @@
 """What could crash, hang or leak, each in a process of its own with a time limit."""
 
+import json
 import textwrap
 
 import jax
@@ -169,6 +170,7 @@ def test_subnormals_are_kept_in_the_call_and_afterwards():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "count", "megabytes"),
     [
@@ -210,25 +212,35 @@ def test_a_wrapper_works_in_a_spawned_process():
 
 
 CACHED = """
-import sys
+import json, sys
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-x, hits = jnp.ones(3), []
-jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+x, events = jnp.ones(3), []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+
+def run(f, expected):
+    events.clear()
+    lowered = jax.jit(f).lower(x)
+    assert np.asarray(lowered.compile()(x)).tolist() == [expected] * 3
+    return {"hlo": lowered.as_text(), "hit": any(event.endswith("cache_hits") for event in events)}
+
 scaled = lambda factor: torch2jax(lambda x: x * factor)
-wrapped = {int(factor): scaled(int(factor)) for factor in sys.argv[2]}
-for factor, f in wrapped.items():
-    assert np.asarray(jax.jit(f)(x)).tolist() == [factor] * 3
-ours = sum(hits)
-jax.jit(lambda x: jax.pure_callback(np.sin, x, x))(x)
-print(ours, sum(hits) - ours)
+wrapped = {factor: scaled(int(factor)) for factor in sys.argv[2]}
+found = {factor: run(f, int(factor)) for factor, f in wrapped.items()}
+found["native"] = run(lambda x: 5 * x, 5)
+found["callback"] = run(lambda x: jax.pure_callback(np.negative, x, x), -1)
+print(json.dumps(found))
 """
 
 
 def test_the_persistent_cache_hits_where_callbacks_do_and_never_mixes_functions(tmp_path):
-    run_script(CACHED, tmp_path, "23")
-    ours, callbacks = map(int, run_script(CACHED, tmp_path, "432").split())
-    assert ours == 2 * callbacks
+    first, second = (json.loads(run_script(CACHED, tmp_path, n, fresh=True)) for n in ("23", "432"))
+    # The HLO is the cache's key, so it is checked even where JAX stores nothing with a callback.
+    assert [first[factor]["hlo"] for factor in "23"] == [second[factor]["hlo"] for factor in "23"]
+    assert len({second[factor]["hlo"] for factor in "234"}) == 3
+    stores_callbacks = jax.__version_info__ >= (0, 12) or second["callback"]["hit"]
+    hits = {name for name in second if second[name]["hit"]}
+    assert hits == ({"native", "callback", "2", "3"} if stores_callbacks else {"native"})
 
 
 EXPORTED = """
@@ -271,27 +283,32 @@ def test_tracing_on_the_pending_result_of_another_call_does_not_deadlock():
 
 
 @on_cpu
+@pytest.mark.needs_optimization("worker_thread")
 def test_long_calls_share_a_thread_and_the_callers_thread_count_survives():
     run_script(
         """
-        import threading, time
-        threads = []
+        import os, threading, time
+        jax.config.update("jax_num_cpu_devices", 4)
+        calls = []
 
         def slow(x):
-            threads.append((threading.get_ident(), torch.get_num_threads()))
+            calls.append((threading.get_native_id(), torch.get_num_threads()))
             time.sleep(0.003)
             return x.sin()
 
+        # In every version of JAX, the devices of a mesh run on XLA's own threads.
+        mesh, spec = jax.make_mesh((4,), ("x",)), jax.P("x")
+        sharded = lambda f: jax.jit(jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec))
+        x = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh, spec))
+        sharded(jnp.sin)(x).block_until_ready()
+        callers_and_xlas = {*map(int, os.listdir("/proc/self/task"))}
+
         torch.set_num_threads(3)
-        f, x = torch2jax(slow), jnp.ones((600, 600))
-        # Parallel work between the calls makes XLA go on from one of its own threads.
-        step = jax.jit(lambda x: f(f(f(x) @ x) @ x))
-        step(x).block_until_ready()
-        threads.clear()
-        for _ in range(20):
+        step = sharded(torch2jax(slow))
+        for _ in range(10):
             step(x).block_until_ready()
-        others = {thread for thread, _ in threads} - {threading.get_ident()}
-        assert len(others) <= 1, others
-        assert {count for _, count in threads} == {3} == {torch.get_num_threads()}
+        others = {thread for thread, _ in calls} - {threading.get_native_id()}
+        assert len(others) == 1 and not others & callers_and_xlas, (others, callers_and_xlas)
+        assert {count for _, count in calls} == {3} == {torch.get_num_threads()}
         """
     )

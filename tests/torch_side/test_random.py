@@ -77,6 +77,7 @@ def test_vmap_over_keys_is_a_loop_and_one_key_is_shared(name, any_tape, mode):
     f = mode.jit(lambda x, key: wrapped(x, rng=key))
     keys, rows = jax.random.split(KEY, 3), jnp.ones((3, 64))
     loop = jnp.stack([f(ONES, key) for key in keys])
+    assert len(np.unique(loop, axis=0)) == 3
     assert_close(jax.vmap(f, (None, 0))(ONES, keys), loop)
     assert_close(jax.grad(lambda rows: jax.vmap(f)(rows, keys).sum())(rows), loop)
     assert_close(jax.vmap(jax.grad(lambda x, key: f(x, key).sum()))(rows, keys), loop)
@@ -100,7 +101,7 @@ def test_another_thread_that_draws_disturbs_nothing_and_is_not_disturbed(name):
     assert_close([y, pull(ONES)], [mask, mask])
     assert_close(jax.grad(torch2jax(lambda x: draw_elsewhere() or x.sum()))(ONES), ONES)
     torch.manual_seed(0)
-    assert drawn == [torch.rand(1, device="cpu").item() for _ in drawn]
+    assert len(drawn) >= 2 and drawn == [torch.rand(1, device="cpu").item() for _ in drawn]
 
 
 def test_a_function_that_seeds_itself_keeps_its_own_draw():
@@ -190,6 +191,7 @@ def test_a_frozen_module_switched_to_train_mode_draws_for_each_row():
     assert len(np.unique(rows(jnp.arange(3)), axis=0)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.clients  # Inductor needs a C++ compiler at run time, and half a minute.
 def test_a_key_decides_the_draws_of_inductor_from_its_first_run():
     wrapped = torch2jax(torch.compile(lambda x: (dropout(x) * x).sum()))
