@@ -10,12 +10,23 @@ SCRATCH := $(abspath $(BUILD_DIR))
 NATIVE := pyproject.toml $(wildcard cpp/*)
 # Without -P, the checkout's torch2jax/ would shadow the installed one, which holds `_native`.
 PYTEST = -P -m pytest $(PYTEST_ARGS)
+# One process for each core. OpenMP's idle threads must then sleep: spinning, they would take the
+# cores from the other processes.
+JOBS ?= auto
+SPREAD = OMP_WAIT_POLICY=passive $(1) -P -m pytest -n $(JOBS) --maxprocesses 4
+QUICK = $(SPREAD) --dist worksteal -m "not slow" $(PYTEST_ARGS)
 
-.PHONY: test demo lint docs bench wheel sanitize matrix matrix-torch2.10 matrix-torch2.14 gpu-check
+.PHONY: test test-slow test-unoptimized demo lint docs bench wheel sanitize matrix matrix-torch2.10 matrix-torch2.14 gpu-check
 .NOTPARALLEL:
 
 test: $(VENV)/.with-dev
-	$(BIN)/python $(PYTEST)
+	$(call QUICK,$(BIN)/python)
+
+test-slow: $(VENV)/.with-dev
+	$(call SPREAD,$(BIN)/python) --dist loadgroup -m slow $(PYTEST_ARGS)
+
+test-unoptimized: $(VENV)/.with-dev
+	TORCH2JAX_DISABLE=all $(call QUICK,$(BIN)/python)
 
 demo: $(VENV)/.with-demo
 	$(BIN)/python examples/point_clouds.py $(ARGS)
@@ -70,7 +81,7 @@ matrix-torch2.14: PINS := "torch==2.14.*" jax==0.11.2 jaxlib==0.11.2
 matrix-torch2.10 matrix-torch2.14: matrix-%: $(SCRATCH)/%/bin/python $(SCRATCH)/cp312/.built
 	$< -m pip install $(PINS) "$$(ls $(SCRATCH)/cp312/*.whl)[$(EXTRAS)]"
 	$< -m pip install --force-reinstall --no-deps $(SCRATCH)/cp312/*.whl
-	$< $(PYTEST)
+	$(call QUICK,$<)
 
 $(SCRATCH)/%/bin/python:
 	micromamba create -y -q -p $(SCRATCH)/$* --override-channels -c conda-forge python=3.12 pip $(CONDA)

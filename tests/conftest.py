@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -10,6 +11,14 @@ from modes import MODES
 
 from torch2jax import _settings
 
+# Most of the suite's time is LLVM's, on JAX's own operators. These flags cut it to a third, and
+# leave alone the passes that merge, drop and reorder calls. XLA aborts on a flag that it lacks.
+QUICK_COMPILATION = "--xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
+if QUICK_COMPILATION not in os.environ.get("XLA_FLAGS", ""):
+    os.environ["XLA_FLAGS"] = f"{QUICK_COMPILATION} {os.environ.get('XLA_FLAGS', '')}".strip()
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -18,6 +27,16 @@ if ON_GPU:
     # The plain-torch references, and the tensors that test functions capture, follow the arrays.
     torch.set_default_device("cuda")
     torch.backends.cudnn.allow_tf32 = False
+else:
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def cheap_collections():
+    """Keeps `gc.collect` from walking all that earlier files imported and compiled."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

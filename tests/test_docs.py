@@ -22,6 +22,12 @@ DOCSTRINGS = {
 TEXTS = PAGES | {f"{name}()": text for name, text in DOCSTRINGS.items()}
 
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+# A private folder or file of the package, such as `_jax/`, `_jax/lowering.py` or `_dtypes`.
+IN_PACKAGE = re.compile(r"_[a-z][a-z_]*(/\w*)*(\.pyi?)?")
+PACKAGE_PATHS = {
+    path.relative_to(ROOT / "torch2jax").as_posix() + "/" * path.is_dir()
+    for path in ROOT.glob("torch2jax/**/*")
+} | {"_native"}
 REQUIRED = {"jax", "numpy", "torch", "torch2jax", *sys.stdlib_module_names}
 
 
@@ -70,8 +76,8 @@ def test_named_targets_and_files_exist(name):
             assert target in targets
         for path in re.findall(folders, command):
             assert (ROOT / path).exists()
-        if re.fullmatch(r"_[a-z_]+", command):
-            assert (ROOT / "torch2jax" / f"{command}.py").exists()
+        if IN_PACKAGE.fullmatch(command):
+            assert {command, f"{command}.py", f"{command}/"} & PACKAGE_PATHS, command
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", FENCE.sub("", PAGES[name])):
         assert ((ROOT / name).parent / link).exists()
 

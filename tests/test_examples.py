@@ -62,7 +62,9 @@ def run(name, *args, cwd, timeout=300):
 def losses_in(output):
     """One row for each line of progress."""
     lines = [line for line in output.splitlines() if line.startswith("step")]
-    return np.array([re.findall(r"-?\d+\.\d+", line) for line in lines], float)
+    losses = np.array([re.findall(r"-?\d+\.\d+", line) for line in lines], float)
+    assert losses.size, output
+    return losses
 
 
 def test_the_index_and_these_tests_cover_every_example():
@@ -71,6 +73,8 @@ def test_the_index_and_these_tests_cover_every_example():
     assert sorted(re.findall(r"python examples/(\w+)\.py", index)) == names == sorted(NEEDS)
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("keops")
 @pytest.mark.clients
 class TestPointClouds:
     def test_the_demo_shows_progress_and_saves_a_picture(self, tmp_path):
@@ -141,6 +145,7 @@ class TestPointClouds:
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.clients
 def test_the_fine_tuned_model_loads_in_plain_transformers(tmp_path):
     example = load("finetune_transformer")
@@ -160,6 +165,7 @@ def test_the_fine_tuned_model_loads_in_plain_transformers(tmp_path):
     assert torch.equal(output.logits.argmax(1), labels)
 
 
+@pytest.mark.slow
 @pytest.mark.clients
 @pytest.mark.parametrize("name", ["inside_flax", "inside_equinox", "jacobian_descent"])
 def test_training_lowers_every_loss(name, tmp_path):
@@ -203,6 +209,7 @@ def test_jacobian_descent_in_float32_matches_torchjd():
     assert_close(dict(bridged.state_dict()), dict(plain.state_dict()))
 
 
+@pytest.mark.slow
 def test_two_processes_reach_the_weights_that_one_process_and_plain_torch_reach(tmp_path):
     example = load("data_parallel")
     weights = {}

@@ -29,7 +29,7 @@ def test_the_package_is_marked_as_typed():
 
 def test_the_stub_lists_what_the_native_module_has():
     body = ast.parse((PACKAGE / "_native.pyi").read_text()).body
-    stubbed = {node.name for node in body if isinstance(node, ast.FunctionDef)}
+    stubbed = {node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     stubbed |= {node.target.id for node in body if isinstance(node, ast.AnnAssign)}
     assert stubbed == {name for name in dir(_native) if not name.startswith("_")}
 
@@ -45,7 +45,7 @@ def test_the_native_module_links_neither_torch_nor_cuda(tmp_path):
         print(*(line.rpartition("/")[2] for line in open("/proc/self/maps")))
         """
     loaded = run_bare(code, tmp_path).split()
-    assert pathlib.Path(_native.__file__).name in loaded
+    assert pathlib.Path(_native.__file__).resolve().name in loaded
     assert not [name for name in loaded if name.startswith(("libtorch", "libc10", "libcuda"))]
 
 

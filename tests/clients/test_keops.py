@@ -16,7 +16,8 @@ from support import assert_close, normal, tensor
 
 from torch2jax import FallbackWarning, torch2jax, torch2jax_with_vjp
 
-pytestmark = pytest.mark.clients
+# Two processes must not compile one formula at once, so what uses KeOps goes to one of them.
+pytestmark = [pytest.mark.clients, pytest.mark.slow, pytest.mark.xdist_group("keops")]
 
 LazyTensor = pytest.importorskip("pykeops.torch").LazyTensor
 

@@ -149,6 +149,7 @@ def test_a_frozen_minilm_gives_gradients_to_its_inputs_alone(minilm, jit):
     assert_close(result, (expected, torch.autograd.grad(expected, x)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
 @pytest.mark.parametrize("dropout", [False, True], ids=["no_dropout", "dropout"])
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointing"])
@@ -184,6 +185,7 @@ def test_distilgpt2_with_tied_weights_gives_plain_torchs_gradients(gpt2, checkpo
     assert torch.allclose(expected, undropped) != dropout
 
 
+@pytest.mark.slow
 def test_load_into_keeps_distilgpt2_tied(gpt2):
     model, _ = gpt2
     twin, params = changed(model)

@@ -48,6 +48,7 @@ def test_vmap_of_newton_solves_each_system():
     assert_close(*map(solve, twins(equations)), 1e-10)
 
 
+@pytest.mark.slow
 def test_levenberg_marquardt_fits_a_curve_with_implicit_gradients(jit):
     optx = pytest.importorskip("optimistix")
     t = jnp.linspace(0, 3, 20)
@@ -71,6 +72,7 @@ def test_levenberg_marquardt_fits_a_curve_with_implicit_gradients(jit):
     assert_close(bridged, native, 1e-7)
 
 
+@pytest.mark.slow
 def test_kvaerno3_integrates_a_stiff_system_and_differentiates_it():
     diffrax = pytest.importorskip("diffrax")
 
@@ -100,6 +102,7 @@ def test_kvaerno3_integrates_a_stiff_system_and_differentiates_it():
     assert_close(*map(solve, twins(robertson)), 1e-9)
 
 
+@pytest.mark.slow
 def test_nuts_with_vectorized_chains_draws_the_same_samples():
     numpyro = pytest.importorskip("numpyro")
     x = normal(0, 40, 3)

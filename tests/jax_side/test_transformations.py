@@ -73,7 +73,9 @@ def model(sine):
     return lambda x, w: sine(w @ x) * x.conj() + 0.5 * x * x.real.sum()
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 48))]
+)
 def test_random_compositions_match_native_jax(seed, x64):
     rng = random.Random(seed)
     transforms = rng.choices(DERIVATIVES, k=rng.randint(1, 3)) + rng.choices(OTHERS, k=2)

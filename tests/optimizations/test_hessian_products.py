@@ -54,6 +54,7 @@ def test_complex_products_match_jax(jit):
         assert_close(step(z, v), product(lambda z: jnp.sin(z) * z.conj())(z, v), 1e-9)
 
 
+@pytest.mark.needs_optimization("hessian_products")
 def test_under_jit_the_forward_runs_once():
     counted = Counted(lambda x: x.sin() * x)
     step = jax.jit(product(torch2jax(counted)))

@@ -352,9 +352,8 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("use_torch_vjp", [True, False])
 @pytest.mark.parametrize("name", NORMS)
-def test_higher_derivatives_of_norm_layers_match_native_jax(name, use_torch_vjp, x64):
+def test_higher_derivatives_of_norm_layers_match_native_jax(name, x64):
     def everything(norm, v):
         f = lambda v: jnp.sin(norm(v[:18].reshape(2, 3, 3), v[18:]) + 0.3).sum()
         along = lambda v: jax.jvp(f, (v,), (jnp.cos(v),))[1]
@@ -366,9 +365,11 @@ def test_higher_derivatives_of_norm_layers_match_native_jax(name, use_torch_vjp,
             jax.grad(rows)(v),
         )
 
-    ours, theirs = torch2jax(NORMS[name][0], use_torch_vjp=use_torch_vjp), NORMS[name][1]
-    run = jax.jit(everything, static_argnums=0)
-    assert_close(run(ours, normal(0, 21)), run(theirs, normal(0, 21)), 1e-7)
+    run, (ours, theirs) = jax.jit(everything, static_argnums=0), NORMS[name]
+    expected = run(theirs, normal(0, 21))
+    for use_torch_vjp in (True, False):
+        f = torch2jax(ours, use_torch_vjp=use_torch_vjp)
+        assert_close(run(f, normal(0, 21)), expected, 1e-7)
 
 
 def test_a_batch_of_functions_that_take_their_own_gradient_of_a_norm_layer(x64):
