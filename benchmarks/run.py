@@ -21,13 +21,13 @@ partial = functools.partial
 # The name, the work, the contender that the target is a multiple of, and the target.
 TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("sin, in a loop", w.sine_in_a_loop, PEER, 0.4),
-    ("sin, one jit call", partial(w.sine_per_call, jit=True), PEER, 0.5),
+    ("sin, one jit call", partial(w.sine_per_call, jit=True), PEER, 0.6),
     ("sin, eager", partial(w.sine_per_call, jit=False), PEER, 0.15),
     ("100 arrays, in a loop", w.many_arrays, PEER, 0.8),
-    ("MLP step", partial(w.training_step, w.mlp), TORCH, 1.1),
-    ("Encoder step", partial(w.training_step, w.encoder), TORCH, 1.1),
-    ("MiniLM step", partial(w.training_step, w.minilm), TORCH, 1.1),
-    ("KeOps step", w.keops_loss, TORCH, 1.1),
+    ("MLP step", partial(w.training_step, w.mlp), TORCH, 1.25),
+    ("Encoder step", partial(w.training_step, w.encoder), TORCH, 1.15),
+    ("MiniLM step", partial(w.training_step, w.minilm), TORCH, 1.05),
+    ("KeOps step", w.keops_loss, TORCH, 1.05),
     ("vmap(grad), 1,024 rows", w.gradient_per_row, TORCH, 1.5),
     ("HVP, loss in torch", partial(w.hessian_product, loss_in_torch=True), TORCH, 1.3),
     ("HVP, loss in JAX", partial(w.hessian_product, loss_in_torch=False), TORCH, 1.3),

@@ -10,7 +10,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from torch2jax import _dtypes
-from torch2jax._jax import jax_private, lowering, sharding
+from torch2jax._jax import jax_private, lowering, missing_tangents, sharding
 from torch2jax._programs.batching import Batched, Shared, batched_by_user
 from torch2jax._programs.derivatives import Pushforward, Skipped, Taped
 from torch2jax._programs.program import Indices, Program, pick, replaced
@@ -67,7 +67,12 @@ def _evaluate(*operands: Any, program: Program) -> Arrays:
     executables = program.function.eager()
     if not isinstance(executables, Executables):  # The wrapper is gone, but a jaxpr remains.
         executables = Executables()
-    return executables.run(program, operands)
+    try:
+        return executables.run(program, operands)
+    except jax.errors.JaxRuntimeError:
+        if tangents := missing_tangents.one_by_one(executables.run, program, operands):
+            return tangents
+        raise
 
 
 @call_p.def_effectful_abstract_eval

@@ -1,12 +1,14 @@
 """The one way through a call, of any size, on any device, first or thousandth."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 
 from torch2jax._programs.program import Attempt, Plugin, Program
 from torch2jax._runtime import conditions, writing
 from torch2jax._runtime.buffers import Buffers
-from torch2jax._runtime.input_guard import InputGuard, drop_frames
+from torch2jax._runtime.input_guard import InputGuard
 from torch2jax._runtime.learning import StrategySearch
 from torch2jax._torch import thread_state
 from torch2jax._torch.devices import Device
@@ -48,14 +50,33 @@ def _attempt(program: Program, buffers: Buffers, attempt: Attempt, undo: thread_
     undo.append(guard.release)
     guard.take_inputs()
     # 4. Run the program, and 5. write its results. A batch in chunks does the two in turns.
+    callers_error = sys.exception()
     try:
         writing.run_and_write(program, attempt, guard.inputs, buffers)
     except BaseException as error:
-        drop_frames(error, program)
-        if isinstance(error, Exception):
-            guard.check_writes()
+        _unwind(error, callers_error, keep_frames=program.finds_shapes)
+        guard.check_writes()
         raise
     # 6. Verify: no input written, no refused draw, no input kept.
     guard.check_writes()
     conditions.verify(program, attempt, draws)
     guard.check_nothing_kept()
+
+
+def _unwind(error: BaseException, callers_error: BaseException | None, keep_frames: bool) -> None:
+    """Let go of what an error holds, and raise the interrupt behind it, if there is one."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link is not callers_error and link not in chain:
+        chain.append(link)
+        link = link.__context__
+    # Interrupted at the wrong line, torch's own `finally` blocks fail with another error.
+    interrupt = next((link for link in chain if isinstance(link, KeyboardInterrupt)), None)
+    # The frames' variables would look like inputs that were kept. They may also hold a context
+    # manager that was left half open, and that would otherwise end in the middle of a later call.
+    # While tracing no memory is XLA's, and a debugger may want them.
+    if interrupt or not keep_frames:
+        for link in chain:
+            traceback.clear_frames(link.__traceback__)
+    if interrupt:
+        raise interrupt

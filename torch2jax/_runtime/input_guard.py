@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import traceback
 
 import torch
 
@@ -138,21 +137,6 @@ class InputGuard:
 
 def _nothing() -> None:
     pass
-
-
-def drop_frames(error: BaseException | None, program: Program) -> None:
-    """Clear the variables of an error's frames, which would look like inputs that were kept.
-
-    This also ends, here and not in some later call, any context manager of torch's that an
-    interrupt has left half open. While tracing no memory is XLA's, and a debugger may want them.
-    """
-    if program.finds_shapes and isinstance(error, Exception):
-        return
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
 
 
 def move_kept(watched: StorageRef) -> bool:

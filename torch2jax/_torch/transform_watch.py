@@ -12,7 +12,7 @@ from torch2jax._torch import tensors
 _QUESTIONS = (torch.Tensor.requires_grad, torch.Tensor.grad_fn)
 # What torch says when a transform is the only reason for an error.
 _TRANSFORMS_FAULT = re.compile(
-    r"functorch|torch\.func|vmap|[Bb]atching rule|Cannot access (data pointer|storage)"
+    r"functorch transform|torch\.func|vmap|[Bb]atching rule|Cannot access (data pointer|storage)"
 )
 
 
