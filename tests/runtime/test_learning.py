@@ -211,6 +211,18 @@ def test_a_late_write_that_torch_does_not_count_is_an_error(write, jit):
     assert_close(rare, normal(0, 50_000).at[0].set(200), 0)
 
 
+@on_cpu
+def test_a_late_write_through_numpy_under_a_gradient_is_an_error(zero_thresholds):
+    late = []
+    f = lambda x, w: (late and w.numpy().fill(2), (x * w).sum())[1]
+    grad = jax.jit(jax.grad(torch2jax(f, use_torch_vjp=False)))
+    for _ in range(2):
+        assert_close(grad(jnp.ones(3), jnp.ones(3)), np.ones(3))
+    late.append(True)
+    with pytest.raises(ERRORS, match=r"argument w .*copy_inputs=True"):
+        grad(jnp.ones(3), jnp.ones(3)).block_until_ready()
+
+
 def test_a_late_write_through_data_does_not_reach_the_next_row():
     late = []
     f = lambda x, c: (x.data.mul_(2) if late else x).sum() * c

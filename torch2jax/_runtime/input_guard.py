@@ -73,16 +73,16 @@ class InputGuard:
         if self._checked is None and not self._attempt.first_run:
             # A write to a copy is harmless, unless rows or derivatives go on to read that copy.
             rereads = self._program.rows or self._program.passes
-            self._checked = {
-                index: (alias := self.inputs[index].detach(), self._checksum(index, alias))
-                for index in (range(len(self.inputs)) if rereads else self._shared)
-            }
+            with torch_private.outside_transforms():
+                self._checked = {
+                    index: (alias := self.inputs[index].detach(), self._checksum(index, alias))
+                    for index in (range(len(self.inputs)) if rereads else self._shared)
+                }
 
     def _checksum(self, index: int, tensor: torch.Tensor) -> int:
         is_weight = index < self._program.function.weights
         most_bytes = _CHECKED_WEIGHT_BYTES if is_weight else sys.maxsize
-        with torch_private.outside_transforms():
-            return self._attempt.device.checksum(tensor, most_bytes)
+        return self._attempt.device.checksum(tensor, most_bytes)
 
     def check_writes(self) -> None:
         """The one place where writes to inputs are found."""
