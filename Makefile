@@ -35,6 +35,7 @@ lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy torch2jax
+	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.with-dev
 	$(BIN)/mkdocs build --strict

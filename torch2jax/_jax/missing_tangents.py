@@ -28,7 +28,7 @@ class _MissingTangent(jax.core.Tracer):
         raise jax.errors.JaxRuntimeError(self._message)
 
     # JAX calls `full_lower` on each operand of an eager operation.
-    full_lower = to_concrete_value = block_until_ready = item = tolist = _refuse  # type: ignore[assignment]
+    full_lower = to_concrete_value = block_until_ready = item = tolist = _refuse
     __array__ = __bool__ = __float__ = __complex__ = _refuse
 
     def __repr__(self) -> str:
