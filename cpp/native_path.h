@@ -5,6 +5,8 @@
 // thread that is in that state already.
 #pragma once
 
+#include <algorithm>
+
 #include "buffers.h"
 #include "python.h"
 
@@ -12,22 +14,18 @@ namespace torch2jax {
 
 class NativePath {
  public:
-  // `hooks` is a `_runtime.native_path.Hooks`.
+  // `hooks` comes from `_runtime.native_path.hooks`.
   explicit NativePath(py::handle hooks)
       : grad_enabled_(hooks.attr("grad_enabled")),
-        leftovers_(hooks.attr("leftovers")),
+        settings_(hooks.attr("settings")),
+        contexts_(hooks.attr("contexts")),
         reset_(hooks.attr("reset")),
         adopt_thread_count_(hooks.attr("adopt_thread_count")),
         swap_jax_flag_(hooks.attr("swap_jax_flag")),
         inside_call_(hooks.attr("inside_call")),
         main_thread_(hooks.attr("main_thread").cast<unsigned long>()) {}
 
-  bool ThreadIsNeutral() const {
-    for (const py::handle question : leftovers_) {
-      if (Ask(question)) return false;
-    }
-    return Ask(grad_enabled_);
-  }
+  bool ThreadIsNeutral() const { return SettingsAreNeutral() && NoneOf(contexts_); }
 
   // `plan` is a `_runtime.native_path.NativeCall`.
   void Run(PyObject* plan, const Buffers& buffers) const {
@@ -38,10 +36,11 @@ class NativePath {
     // The lock covers the writing too: a result may be a tensor that the next call overwrites.
     Invoke(field(kEnterLock));
     const py::object jax_flag = Invoke(swap_jax_flag_, inside_call_);
-    const auto leave = [&] {
+    const auto leave = [&](bool failed) {
       Invoke(swap_jax_flag_, jax_flag);
       Invoke(field(kExitLock));
-      if (!ThreadIsNeutral()) Invoke(reset_);
+      // A function that returns has left its `with` blocks. An interrupt can leave one open.
+      if (!(failed ? ThreadIsNeutral() : SettingsAreNeutral())) Invoke(reset_);
     };
     try {
       const py::object returned = InvokeWithAll(field(kCall), inputs);
@@ -54,17 +53,23 @@ class NativePath {
         }
       }
     } catch (const std::exception&) {
-      leave();
+      leave(true);
       throw;
     }
-    leave();
+    leave(false);
   }
 
  private:
+  bool SettingsAreNeutral() const { return Ask(grad_enabled_) && NoneOf(settings_); }
+
   static bool Ask(py::handle question) { return PyObject_IsTrue(Invoke(question).ptr()); }
 
+  static bool NoneOf(const py::tuple& questions) {
+    return std::none_of(questions.begin(), questions.end(), Ask);
+  }
+
   py::object grad_enabled_;
-  py::tuple leftovers_;
+  py::tuple settings_, contexts_;
   py::object reset_, adopt_thread_count_, swap_jax_flag_, inside_call_;
   unsigned long main_thread_;
 };

@@ -65,7 +65,8 @@ def hooks(swap_jax_flag: Callable[[object], object], inside_call: object) -> obj
     """The handler asks these instead of `thread_state.make_neutral`, which would take too long."""
     return types.SimpleNamespace(
         grad_enabled=torch.is_grad_enabled,
-        leftovers=(torch.is_inference_mode_enabled, *torch_private.SIGNS_OF_A_MODE),
+        settings=torch_private.SIGNS_OF_A_SETTING,
+        contexts=(torch.is_inference_mode_enabled, *torch_private.SIGNS_OF_A_CONTEXT),
         reset=thread_state.reset_after_native_call,
         adopt_thread_count=torch.init_num_threads,
         swap_jax_flag=swap_jax_flag,

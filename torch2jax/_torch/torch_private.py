@@ -56,8 +56,10 @@ STACKS = (
     (_C._len_torch_dispatch_stack, pop_dispatch_mode, push_dispatch_mode),
     (lambda: _top_hooks() is not None, _pop_hooks, saved_tensors_hooks.__enter__),
 )
-# What could change a result in a call that takes no derivative.
-SIGNS_OF_A_MODE = (_C._is_any_autocast_enabled, *(depth for depth, _, _ in STACKS[:3]))
+# What could change a result in a call that takes no derivative. A setting outlasts the function
+# that makes it, as the default device does. A context ends with its `with` block.
+SIGNS_OF_A_SETTING = _C._is_any_autocast_enabled, _C._len_torch_function_stack
+SIGNS_OF_A_CONTEXT = _C._functorch.get_dynamic_layer_stack_depth, _C._len_torch_dispatch_stack
 
 
 def default_autograd_state() -> contextlib.AbstractContextManager[object]:
