@@ -12,7 +12,9 @@ from torch2jax._api.legacy import Size, compile_and_import_module
 from torch2jax._api.module import load_into, wrap_module
 from torch2jax._errors import FallbackWarning
 from torch2jax._programs.tape import set_tape_limit
+from torch2jax._tracing.containers import register_container
 from torch2jax._tracing.convert import dtype_t2j, j2t, t2j, tree_j2t, tree_t2j
+from torch2jax._tracing.records import Record
 
 __version__ = _versions.OWN
 
@@ -23,12 +25,14 @@ torch2jax_auto = _legacy.with_positional_shapes(torch2jax)
 
 __all__ = [
     "FallbackWarning",
+    "Record",
     "Size",
     "check",
     "compile_and_import_module",
     "dtype_t2j",
     "j2t",
     "load_into",
+    "register_container",
     "set_tape_limit",
     "t2j",
     "torch2jax",

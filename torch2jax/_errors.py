@@ -4,6 +4,8 @@ import os
 import re
 import traceback
 
+from torch2jax import _exception_classes
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 NESTED_CALL = (
@@ -23,6 +25,10 @@ class BridgeError(RuntimeError):
     """A fault that the bridge found. Its message is complete and needs no traceback."""
 
 
+class OutgrownError(BridgeError):
+    """A result that needs more room than it was traced with, and that a new trace would fit."""
+
+
 def summary(error: BaseException, width: int = 160) -> str:
     """The error's type and first line."""
     line = next(iter(str(error).strip().splitlines()), "")
@@ -32,9 +38,16 @@ def summary(error: BaseException, width: int = 160) -> str:
 
 
 def describe(name: str, error: BaseException) -> str:
-    """Everything about an error that must survive XLA, which carries only a message."""
-    if isinstance(error, BridgeError):
-        return f"{name}: {error}"
+    """Everything about an error that must survive XLA, which carries only a message.
+
+    The message also serves to find the error's class again: see `_exception_classes`.
+    """
+    message = f"{name}: {error}" if isinstance(error, BridgeError) else _report(name, error)
+    _exception_classes.remember(message, error)
+    return message
+
+
+def _report(name: str, error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
     lines = [f"{name}: torch raised {type(error).__name__}: {error}", *_remedies(error)]

@@ -194,11 +194,17 @@ def test_load_into_keeps_distilgpt2_tied(gpt2):
     assert all(map(torch.equal, model.parameters(), twin.parameters()))
 
 
-def test_a_key_value_cache_is_an_error_that_names_the_way_round(gpt2, jit):
+def test_distilgpt2_continues_from_its_cache_with_plain_torchs_tokens(gpt2):
     model, tokenize = gpt2
-    apply, params, state = wrap_module(model)
-    with pytest.raises(RuntimeError, match=r"output\['(cache|past_key_values)'\].*use_cache=False"):
-        jit(apply)(params, state, **tokenize(return_tensors="np"))
+    apply, params, state = wrap_module(model.eval())
+    prompt = tokenize(return_tensors="np").input_ids[:1, :3]
+    tokens, cache, found = prompt, None, []
+    for _ in range(3):
+        output, _ = jax.jit(apply)(params, state, tokens, past_key_values=cache)
+        tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+        found.append(tokens.item())
+    expected = model.generate(torch.tensor(prompt), max_new_tokens=3, do_sample=False)
+    assert found == expected[0, 3:].tolist()
 
 
 class NeuralODE(torch.nn.Module):

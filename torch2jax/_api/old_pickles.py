@@ -17,7 +17,7 @@ from torch2jax._api.legacy import options_from
 from torch2jax._api.module import Apply
 from torch2jax._api.pickling import labels
 from torch2jax._options import Options
-from torch2jax._tracing import trees
+from torch2jax._tracing import records
 from torch2jax._tracing.calling import Weight
 from torch2jax._tracing.module_targets import Trainable, holding
 
@@ -75,7 +75,7 @@ _MODULES: dict[str, dict[str, object]] = {
     "_probe": {"Sample": _Sample},
     "_replicas": {"Replicas": _Stored},
     "_tape": {},
-    "_trees": {"Record": trees.Record, "_make_named_tuple": trees._make_named_tuple},
+    "_trees": {"Record": records.Record, "_make_named_tuple": records.named_tuple},
 }
 
 

@@ -9,7 +9,7 @@ from jax.ad_checkpoint import Saveable
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from torch2jax import _dtypes
+from torch2jax import _dtypes, _exception_classes
 from torch2jax._jax import jax_private, lowering, missing_tangents, sharding
 from torch2jax._programs.batching import Batched, Shared, batched_by_user
 from torch2jax._programs.derivatives import Pushforward, Skipped, Taped
@@ -56,10 +56,11 @@ class Executables(dict[Program, Callable[..., Arrays]]):
                 return self.run(program, operands)
         try:
             return self[program](*operands)
-        except ValueError as error:  # From its second call on, jit gives a failure this type.
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            # From its second call on, jit reports a failure as a ValueError.
             if not str(error).startswith("INTERNAL: "):
                 raise
-            raise jax.errors.JaxRuntimeError(str(error)) from None
+            raise _exception_classes.restored(jax.errors.JaxRuntimeError, str(error)) from None
 
 
 @call_p.def_impl

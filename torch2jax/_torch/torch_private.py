@@ -16,6 +16,10 @@ from torch2jax import _native
 _C: Any = torch._C
 TORCH_LIBRARY: str = _C.__file__
 
+# The classes that libraries have registered as pytrees, each with its `flatten_fn` and
+# `unflatten_fn`. Torch's pytree module as a whole is private.
+PYTREE_NODES = torch.utils._pytree.SUPPORTED_NODES
+
 # The thread's state. Torch offers context managers for most of it, but they are written in Python,
 # so an interrupt can split them, and they cannot tell what state the thread is in.
 

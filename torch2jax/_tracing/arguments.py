@@ -1,57 +1,69 @@
 """A call's arguments, and the examples for them, as flat operands and a key."""
 
-import copy
-import dataclasses
 import inspect
-import types
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import torch
+from jax.tree_util import KeyPath, PyTreeDef
 
 from torch2jax import _dtypes
 from torch2jax._jax import jax_private
-from torch2jax._tracing import convert, trees
+from torch2jax._tracing import convert, objects, trees
 from torch2jax._tracing.calling import Target
 from torch2jax._tracing.probe import Sample
 
-_BY_VALUE = (str, int, bool, bytes)
+Operand = jax.Array | np.ndarray
+Mesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+Arguments = tuple[Sequence[object], Mapping[str, object]]
 
 
 class Call(NamedTuple):
     """One call's arguments, flattened."""
 
-    structure: Any  # Of `(args, kwargs)`.
-    leaves: list[Any]
-    operands: list[Any]  # The weights, the array leaves, and the key if there is one.
+    arguments: Arguments
+    structure: PyTreeDef  # Of `arguments`.
+    leaves: list[object]
+    operands: list[Operand]  # The weights, the array leaves, and the key if there is one.
     seeded: bool
-    key: tuple[Any, ...]  # Equal for calls that one program serves.
-    mesh: Any = None  # Set where `out_specs` has split the operands into shards.
+    key: Hashable  # Equal for calls that one program serves, as far as `mutable` allows.
+    mutable: list[object]  # The static leaves whose contents count too.
+    mesh: Mesh | None = None  # Set where `out_specs` has split the operands into shards.
 
 
-def flatten_call(weights: Sequence[Any], args: Any, kwargs: Any, rng: Any) -> Call:
-    leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
-    operands = list(weights)
-    key: list[Any] = [structure, jax_private.x64_flag.value, rng is None]
+def flatten_call(
+    weights: Sequence[Operand], args: Sequence[object], kwargs: Mapping[str, object], rng: object
+) -> Call:
+    arguments = (args, kwargs)
+    leaves, structure = jax.tree_util.tree_flatten(arguments)
+    operands, mutable = list(weights), []
+    key: list[Hashable] = [structure, jax_private.x64_flag.value, rng is None]
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, jax.Array):
             operands.append(leaf)
         elif isinstance(leaf, trees.ARRAY_TYPES):
             operands.append(as_operand(leaf, "an argument"))
+        elif type(leaf) in objects.ATOMS or type(leaf) is float:
+            key.append((position, objects.token(leaf)))
         elif trees.hides_arrays(leaf):
-            args, kwargs = trees.open_arguments((args, kwargs))
+            args, kwargs = trees.open_arguments(arguments)
             return flatten_call(weights, args, kwargs, rng)
+        elif objects.can_open(type(leaf)):
+            key.append(position)
+            mutable.append(leaf)
         else:
-            key.append((position, type(leaf), _static_key(leaf)))
+            key.append((position, objects.token(leaf)))
     if rng is not None:
         operands.append(_key_data(rng))
     key += [(operand.shape, operand.dtype) for operand in operands]
-    return Call(structure, leaves, operands, rng is not None, tuple(key))
+    # Half the time of calling `Call`, whose `__new__` is written in Python.
+    fields = (arguments, structure, leaves, operands, rng is not None, tuple(key), mutable, None)
+    return tuple.__new__(Call, fields)
 
 
-def as_operand(array: Any, what: str) -> Any:
+def as_operand(array: Operand | np.generic | torch.Tensor, what: str) -> Operand:
     """A tensor or NumPy array in a form that JAX takes, with no integer cut short."""
     if isinstance(array, torch.Tensor):
         return convert.copy_to_jax(array, what)
@@ -65,40 +77,14 @@ def as_operand(array: Any, what: str) -> Any:
     return array.astype(_dtypes.TO_JAX[narrow])
 
 
-def _static_key(leaf: Any) -> Any:
-    if type(leaf) in _BY_VALUE:
-        return leaf
-    if isinstance(leaf, float | complex | slice):  # 0.0 equals -0.0, and NaN equals nothing.
-        return repr(leaf)
-    try:
-        hash(leaf)
-    except TypeError:
-        if isinstance(leaf, set):
-            return frozenset(leaf)
-        if _is_record(leaf):
-            return tuple((name, type(v), _static_key(v)) for name, v in vars(leaf).items())
-        return id(leaf)  # The signature holds the leaf, so its id stays its own.
-    return leaf
-
-
-def _is_record(leaf: Any) -> bool:
-    is_plain = isinstance(leaf, types.SimpleNamespace) or dataclasses.is_dataclass(leaf)
-    return is_plain and type(leaf).__hash__ is None and hasattr(leaf, "__dict__")
-
-
-def as_of_now(leaf: Any) -> Any:
-    """A static leaf for the signature to hold. One that is keyed by its contents must keep them."""
-    return copy.copy(leaf) if isinstance(leaf, set) or _is_record(leaf) else leaf
-
-
-def _key_data(rng: Any) -> Any:
-    dtype = getattr(rng, "dtype", None)
-    if isinstance(rng, jax.Array) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        if not rng.shape:
+def _key_data(rng: object) -> Operand:
+    found = type(rng).__name__
+    if isinstance(rng, jax.Array | np.ndarray):
+        if jax.dtypes.issubdtype(rng.dtype, jax.dtypes.prng_key) and not rng.shape:
             return jax.random.key_data(rng)
-    elif isinstance(rng, jax.Array | np.ndarray) and dtype == np.uint32 and rng.ndim == 1:
-        return rng
-    found = type(rng).__name__ if dtype is None else f"{dtype} of shape {rng.shape}"
+        if rng.dtype == np.uint32 and rng.ndim == 1:
+            return rng
+        found = f"{rng.dtype} of shape {rng.shape}"
     raise TypeError(
         f"rng must be one JAX key, such as jax.random.key(0), but got {found}. "
         "For many keys, use jax.vmap."
@@ -108,7 +94,9 @@ def _key_data(rng: Any) -> Any:
 class Examples:
     """The example arguments, found by the parameter that they stand for."""
 
-    def __init__(self, target: Target, args: Sequence[Any], kwargs: Any) -> None:
+    def __init__(
+        self, target: Target, args: Sequence[object], kwargs: Mapping[str, object] | None
+    ) -> None:
         try:
             parameters = list(inspect.signature(target.code).parameters.values())
         except (TypeError, ValueError):  # Built-in functions have no signature.
@@ -125,7 +113,7 @@ class Examples:
                 sample = Sample(tuple(leaf.shape), dtype, leaf if has_values else None)
                 self._by_path[self._spelling(path)] = sample
 
-    def _spelling(self, path: Any) -> str:
+    def _spelling(self, path: KeyPath) -> str:
         _, first, *rest = path
         if hasattr(first, "key"):
             root = first.key
@@ -133,7 +121,7 @@ class Examples:
             root = self._names[first.idx] if first.idx < len(self._names) else f"args[{first.idx}]"
         return f"{root}{jax.tree_util.keystr(tuple(rest))}"
 
-    def name(self, path: Any) -> str:
+    def name(self, path: KeyPath) -> str:
         spelling = self._spelling(path)
         by_position = f"args{jax.tree_util.keystr(path[1:])}"
         both = path[0].idx == 0 and spelling != by_position
@@ -146,5 +134,5 @@ class Examples:
             for spelling, (shape, dtype, value) in self._by_path.items()
         }
 
-    def find(self, path: Any) -> Sample | None:
+    def find(self, path: KeyPath) -> Sample | None:
         return self._by_path.get(self._spelling(path))

@@ -1,21 +1,20 @@
 """Calls the user's code on flat tensors: builds its arguments, and takes its result apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import torch
+from jax.tree_util import PyTreeDef
 
-from torch2jax import _dtypes
 from torch2jax._errors import BridgeError
 from torch2jax._programs.program import Indices, Run, Tensors, replaced
-from torch2jax._programs.user_function import check_crosses, mismatch
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import same_bits, unwrap
-from torch2jax._tracing import trees
-
-_ONE_LEAF = jax.tree.structure(0)
+from torch2jax._tracing import results, sparse, sparse_tensors
+from torch2jax._tracing.results import Expected, Output
+from torch2jax._tracing.statics import Snapshot
 
 
 class Weight(NamedTuple):
@@ -34,28 +33,32 @@ class Target:
     # Weights that were seen to change although the run while tracing left them alone.
     volatile: frozenset[int] = frozenset()
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Callable[..., object]) -> None:
         self.source = source
         named = getattr(source, "func", source)
         self.name: str = getattr(named, "__name__", None) or type(named).__name__
 
     @property
-    def variant(self) -> Any:
+    def variant(self) -> Hashable:
         """What, besides the arguments, calls for a new signature when it changes."""
         return self.volatile
 
     @property
-    def code(self) -> Any:
+    def code(self) -> Callable[..., object]:
         """The callable whose parameters name the arguments."""
         return self.source
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return self.source
 
     def __call__(
-        self, weights: Tensors, args: Any, kwargs: Any, run: Run | None
-    ) -> tuple[Any, Tensors]:
+        self,
+        weights: Tensors,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        run: Run | None,
+    ) -> tuple[object, Tensors]:
         """The result, and the weights as the call left them."""
         return self.source(*args, **kwargs), weights
 
@@ -63,9 +66,15 @@ class Target:
 class Caller:
     """One signature's way in and out of a target."""
 
-    def __init__(self, target: Target, arguments: Any, statics: list[Any], slots: Indices) -> None:
+    def __init__(
+        self, target: Target, arguments: PyTreeDef, statics: Snapshot, slots: Indices
+    ) -> None:
+        """`slots` says which leaves of the arguments are arrays."""
         self.target, self.name, self.source = target, target.name, target.source
-        self._arguments, self._statics, self._slots = arguments, statics, slots
+        self._statics, self._slots = statics, slots
+        self.sparse_arguments = list(sparse.find(arguments))
+        self._arguments = sparse.as_leaves(arguments) if self.sparse_arguments else arguments
+        self.uses_sparse = bool(self.sparse_arguments)
         self.positional = type(target) is Target and arguments == jax.tree.structure(
             ((0,) * len(slots), {})
         )
@@ -73,43 +82,47 @@ class Caller:
         self.updated: Indices = ()
 
     @property
-    def identity(self) -> tuple[Any, ...]:
-        return (self.target.identity, self._statics, self._slots, self._arguments.num_nodes)
+    def identity(self) -> tuple[object, ...]:
+        return (self.target.identity, self._statics.leaves, self._slots, self._arguments.num_nodes)
 
-    def expect(self, structure: Any, updated: Indices, declared: bool, loose: bool = False) -> None:
-        """Fix the result's structure and the weights that come back. `loose` counts leaves only."""
-        self.structure, self.updated, self.declared = structure, updated, declared
-        self._loose = loose
-        self.one_tensor = structure == _ONE_LEAF
+    def expect(self, expected: Expected, updated: Indices) -> None:
+        """Fix what the result is like, and the weights that come back after it."""
+        self.updated, self.declared = updated, expected.declared
+        self.leaves, self.one_tensor = expected.leaves, expected.one_tensor
+        self.uses_sparse |= bool(expected.matrices)
+        self.positional &= not self.uses_sparse
         self._untouched = [
             index
             for index, weight in enumerate(self.target.weights)
             if not weight.trainable and index not in updated
         ]
 
-    def invoke(self, tensors: Tensors, run: Run | None) -> tuple[Any, Tensors]:
-        count = len(self.target.weights)
-        leaves = replaced(self._statics, self._slots, tensors[count:])
-        args, kwargs = self._arguments.unflatten(leaves)
-        return self.target(tensors[:count], args, kwargs, run)
+    def invoke(self, tensors: Tensors, run: Run | None) -> tuple[object, Tensors]:
+        if not self._statics.can_change:
+            return self._invoke(self._statics.leaves, tensors, run)
+        with self._statics.for_run() as statics:
+            return self._invoke(statics, tensors, run)
 
-    def describe(
-        self, tensors: Tensors, run: Run
-    ) -> tuple[Any, list[tuple[str, tuple[int, ...], torch.dtype]], Indices]:
+    def _invoke(
+        self, statics: list[Any], tensors: Tensors, run: Run | None
+    ) -> tuple[object, Tensors]:
+        count = len(self.target.weights)
+        leaves = replaced(statics, self._slots, tensors[count:])
+        for matrix in reversed(self.sparse_arguments):
+            leaves[matrix.leaves] = [sparse.to_torch(matrix, leaves[matrix.leaves])]
+        args, kwargs = self._arguments.unflatten(leaves)
+        if not self.uses_sparse:
+            return self.target(tensors[:count], args, kwargs, run)
+        with sparse_tensors.TwiceDifferentiable() as mode:
+            outcome = self.target(tensors[:count], args, kwargs, run)
+        mode.refuse_lost_writes()
+        return outcome
+
+    def describe(self, tensors: Tensors, run: Run) -> tuple[PyTreeDef, list[Output], Indices]:
         """Call the target to find its result's structure and leaves, and the weights it rebinds."""
         result, weights = self.invoke(tensors, run)
-        leaves, structure = jax.tree.flatten_with_path(trees.open_results(result))
-        outputs = []
-        for path, leaf in leaves:
-            name = f"output{jax.tree_util.keystr(path)}"
-            check_crosses(name, leaf, run.attempt.device.torch_device)
-            if leaf.dtype not in _dtypes.TO_JAX:
-                raise BridgeError(
-                    f"{name} has dtype {leaf.dtype}, which JAX lacks. Cast it with .to()."
-                )
-            outputs.append((name, tuple(map(int, leaf.shape)), leaf.dtype))
         rebound = tuple(index for index, left in enumerate(weights) if left is not tensors[index])
-        return structure, outputs, rebound
+        return *results.describe(result, run.attempt.device.torch_device), rebound
 
     def call(self, tensors: list[torch.Tensor], run: Run | None) -> list[Any]:
         if self.positional:
@@ -120,30 +133,6 @@ class Caller:
             self._check_untouched(index, tensors[index], weights[index], *mark)
         return [*self.leaves(result), *(weights[index] for index in self.updated)]
 
-    def leaves(self, result: Any) -> list[Any]:
-        if self.one_tensor and type(result) is torch.Tensor:
-            return [result]
-        structure: Any
-        found: Any
-        leaves, structure = jax.tree.flatten(result)
-        if structure == self.structure and not self.one_tensor:
-            return leaves
-        leaves, structure = jax.tree.flatten(trees.open_results(result))
-        if structure == self.structure or (
-            self._loose and len(leaves) == self.structure.num_leaves
-        ):
-            return leaves
-        if self.declared:
-            order, wanted = jax.tree.flatten(
-                trees.plain(self.structure.unflatten(range(self.structure.num_leaves)))
-            )
-            leaves, found = jax.tree.flatten(trees.plain(structure.unflatten(leaves)))
-            if found == wanted:
-                return replaced(leaves, tuple(order), leaves)
-        found, wanted = trees.outline(structure), trees.outline(self.structure)
-        remedy = "JAX needs a structure that does not depend on values: always return the same one."
-        raise mismatch("output", "structure", found, wanted, self.declared, remedy)
-
     def _mark(self, index: int, tensor: torch.Tensor) -> tuple[int, torch.Tensor | None]:
         raw = unwrap(tensor)
         # The version counter misses writes through `.data`, a common way to update a buffer.
@@ -152,7 +141,7 @@ class Caller:
             return torch_private.version(raw), raw.clone() if cheap and raw.is_cpu else None
 
     def _check_untouched(
-        self, index: int, given: torch.Tensor, left: Any, version: int, copy: torch.Tensor | None
+        self, index: int, given: torch.Tensor, left: object, version: int, copy: torch.Tensor | None
     ) -> None:
         raw = unwrap(given)
         same = left is given and torch_private.version(raw) == version

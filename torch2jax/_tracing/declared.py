@@ -1,7 +1,5 @@
 """Reads `output_shapes`."""
 
-from typing import Any
-
 import jax
 import torch
 
@@ -9,19 +7,20 @@ from torch2jax import _dtypes
 from torch2jax._jax import per_shard
 from torch2jax._options import Options
 from torch2jax._programs.program import Indices, Spec
-from torch2jax._tracing import trees
+from torch2jax._tracing import sparse, trees
 from torch2jax._tracing.arguments import Call
 from torch2jax._tracing.probe import Findings
+from torch2jax._tracing.results import Output
 
 
-def _is_bare_shape(leaf: Any) -> bool:
+def _is_bare_shape(leaf: object) -> bool:
     return isinstance(leaf, torch.Size) or (
         isinstance(leaf, list | tuple) and bool(leaf) and all(isinstance(n, int) for n in leaf)
     )
 
 
 def declared_outputs(
-    options: Options, call: Call, statics: list[Any], slots: Indices, arguments: list[Spec]
+    options: Options, call: Call, statics: list[object], slots: Indices, arguments: list[Spec]
 ) -> tuple[Findings, bool]:
     """The outputs that `output_shapes` promises, and whether it gives any by shape alone."""
     declared = options.output_shapes
@@ -32,13 +31,14 @@ def declared_outputs(
             leaves[slot] = jax.ShapeDtypeStruct(spec.shape, _dtypes.TO_JAX[spec.dtype])
         args, kwargs = call.structure.unflatten(leaves)
         declared = declared(*args, **kwargs)
+    declared = sparse.with_result_flags(declared)
     loose = any(map(_is_bare_shape, jax.tree.leaves(declared, is_leaf=_is_bare_shape)))
     # Beside other bare shapes, an empty tuple is a scalar's.
     found, structure = jax.tree.flatten_with_path(
         trees.open_results(declared) if not loose else declared,
         is_leaf=lambda leaf: loose and (_is_bare_shape(leaf) or (type(leaf) is tuple and not leaf)),
     )
-    outputs = []
+    outputs: list[Output] = []
     for path, leaf in found:
         name = f"output{jax.tree_util.keystr(path)}"
         if isinstance(leaf, list | tuple):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import torch
 
-from torch2jax import _dtypes, _errors
+from torch2jax import _dtypes, _errors, _exception_classes
 from torch2jax._errors import BridgeError
 from torch2jax._jax import jax_private
 from torch2jax._programs.program import Derived, Indices, Run, Tensors
@@ -98,7 +98,7 @@ def probe(
                     "\n\nThis was while finding its output shapes, on stand-in values. If it needs "
                     "particular ones, pass example arguments or output_shapes= when wrapping it."
                 )
-            raise BridgeError(message) from error
+            raise _exception_classes.restored(BridgeError, message) from error
 
     def make_values(undo: thread_state.Undo) -> list[torch.Tensor]:
         thread_state.make_neutral(undo)

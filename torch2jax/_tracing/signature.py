@@ -1,41 +1,46 @@
 """From one call's arguments to the program that serves all calls like it."""
 
 import dataclasses
+import math
 import weakref
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 import torch
+from jax.tree_util import KeyPath, PyTreeDef
 
 from torch2jax import _dtypes
 from torch2jax._jax import jax_private, primitive
 from torch2jax._options import Options
 from torch2jax._programs.program import Indices, Spec
 from torch2jax._programs.user_function import UserFunction
-from torch2jax._tracing import trees
-from torch2jax._tracing.arguments import Call, Examples, as_of_now
+from torch2jax._tracing import numbers, sparse, trees
+from torch2jax._tracing.arguments import Call, Examples
 from torch2jax._tracing.calling import Caller, Target
+from torch2jax._tracing.containers import Place
 from torch2jax._tracing.declared import declared_outputs
 from torch2jax._tracing.probe import Sample, SampleValue, device_of, probe
+from torch2jax._tracing.results import Expected, Output
+from torch2jax._tracing.statics import Snapshot
 
 
 @dataclasses.dataclass
 class Signature:
     function: UserFunction
-    structure: Any  # Of the result.
+    structure: PyTreeDef  # Of the result.
     updated: Indices  # The weights whose new values follow the result's leaves.
     executables: primitive.Executables
+    statics: Snapshot
 
 
 def build(target: Target, options: Options, examples: Examples, call: Call) -> Signature:
     x64 = jax_private.x64_flag.value
     slots = tuple(i for i, leaf in enumerate(call.leaves) if isinstance(leaf, trees.ARRAY_TYPES))
-    statics = [
-        None if isinstance(leaf, trees.ARRAY_TYPES) else as_of_now(leaf) for leaf in call.leaves
-    ]
+    statics = Snapshot([None if i in slots else leaf for i, leaf in enumerate(call.leaves)])
     caller = Caller(target, call.structure, statics, slots)
     inputs, samples = _operands(target, options, examples, call, slots)
+    _add_sparse_stand_ins(caller, call, slots, samples)
 
     key = [Spec("rng", call.operands[-1].shape, torch.uint32)] if call.seeded else []
     function = UserFunction(
@@ -53,15 +58,21 @@ def build(target: Target, options: Options, examples: Examples, call: Call) -> S
     if options.output_shapes is None:
         real = all(jax_private.concrete_value(operand) is not None for operand in call.operands)
         findings, loose = probe(function, caller, samples, device_of(call.operands), real), False
+        _leave_room(findings.outputs, findings.structure, caller, call)
     else:
         findings, loose = declared_outputs(
-            options, call, statics, slots, inputs[len(target.weights) :]
+            options, call, statics.leaves, slots, inputs[len(target.weights) :]
         )
     if function.traits.draws is None:  # Only a run on real values shows which buffers change.
         changing |= {index for index in state if target.weights[index].is_buffer}
     changing |= {*function.traits.written_inputs, *findings.rebound}
     updated = tuple(index for index in state if index in changing)
-    caller.expect(findings.structure, updated, options.output_shapes is not None, loose)
+    declared = options.output_shapes is not None
+    caller.expect(Expected(findings.structure, findings.outputs, declared, loose), updated)
+    if caller.uses_sparse:  # `torch.func` has no rules for sparse tensors.
+        function.options = dataclasses.replace(
+            options, use_torch_vjp=False, vmap_method="sequential"
+        )
 
     outputs = [
         Spec(name, shape, _dtypes.canonical(dtype, x64), differentiable=_dtypes.is_inexact(dtype))
@@ -71,7 +82,7 @@ def build(target: Target, options: Options, examples: Examples, call: Call) -> S
     function.updated_inputs = frozenset(updated)
     executables = primitive.Executables()
     function.eager = weakref.ref(executables)
-    return Signature(function, findings.structure, updated, executables)
+    return Signature(function, findings.structure, updated, executables, statics)
 
 
 def _operands(
@@ -86,18 +97,19 @@ def _operands(
         )
         for weight in target.weights
     ]
-    paths = _paths(call.structure)
+    paths = [path for path, _ in jax.tree.flatten_with_path(call.arguments)[0]]
     for slot in slots:
         path = paths[slot]
-        described.append((examples.name(path), examples.find(path), _moves(options, paths, slot)))
+        example = _counter(path) or examples.find(path)
+        described.append((examples.name(path), example, _is_differentiable(options, paths, slot)))
 
     x64 = jax_private.x64_flag.value
     specs, samples = [], []
-    for operand, (name, example, moves) in zip(call.operands, described, strict=False):
+    for operand, (name, example, trainable) in zip(call.operands, described, strict=False):
         dtype = _dtypes.to_torch(operand.dtype, f"{target.name}: {name}")
         if not all(isinstance(size, int) for size in operand.shape):
             raise TypeError(f"{target.name}: {name} has a symbolic shape, but torch needs sizes.")
-        specs.append(Spec(name, operand.shape, dtype, (), moves and _dtypes.is_inexact(dtype)))
+        specs.append(Spec(name, operand.shape, dtype, (), trainable and _dtypes.is_inexact(dtype)))
         if example and _dtypes.canonical(example.dtype, x64) == dtype:
             dtype = example.dtype
         elif dtype == torch.int32 and not x64:  # torch wants its indices and labels in int64.
@@ -111,12 +123,47 @@ def _operands(
     return specs, samples
 
 
-def _paths(structure: Any) -> list[Any]:
-    numbered = structure.unflatten([np.empty(0)] * structure.num_leaves)
-    return [path for path, _ in jax.tree.flatten_with_path(trees.open_arguments(numbered))[0]]
+def _counter(path: KeyPath) -> Sample | None:
+    """An example for a container's counter, such as how many tokens a cache has seen."""
+    if not isinstance(path[-1], Place) or path[-1].number is None:
+        return None
+    number = path[-1].number
+    value = torch.tensor(number, dtype=numbers.dtype_of(number, str(path[-1])), device="cpu")
+    return Sample((), value.dtype, value)
 
 
-def _moves(options: Options, paths: list[Any], slot: int) -> bool:
+def _add_sparse_stand_ins(
+    caller: Caller, call: Call, slots: Indices, samples: list[Sample]
+) -> None:
+    for matrix in caller.sparse_arguments:
+        leaves = range(len(call.leaves))[matrix.leaves][1:]
+        places = [len(caller.target.weights) + slots.index(leaf) for leaf in leaves]
+        if any(samples[place].value is None for place in places):
+            values = sparse.stand_in_indices(matrix, [samples[place].shape for place in places])
+            for place, value in zip(places, values, strict=True):
+                samples[place] = samples[place]._replace(value=value)
+
+
+def _leave_room(outputs: list[Output], structure: PyTreeDef, caller: Caller, call: Call) -> None:
+    """Give a sparse result as many entries as a sparse argument of its shape, at least.
+
+    The run that found its size saw that argument without padding and duplicates. The next call's
+    may have fewer of those, and a loop's carry must keep its size.
+    """
+    for result in sparse.find(structure):
+        for argument in caller.sparse_arguments:
+            if argument.shape == result.shape:
+                given = np.shape(call.leaves[argument.start + 1])  # type: ignore[call-overload]
+                own = outputs[result.start + 1][1]
+                axis, given_axis = result.entry_axis(own), argument.entry_axis(given)
+                room = math.prod(argument.shape[axis:given_axis]) * given[given_axis]
+                for index in (result.start, result.start + 1):
+                    name, shape, dtype = outputs[index]
+                    shape = (*shape[:axis], max(shape[axis], room), *shape[axis + 1 :])
+                    outputs[index] = name, shape, dtype
+
+
+def _is_differentiable(options: Options, paths: Sequence[KeyPath], slot: int) -> bool:
     """Whether the legacy `nondiff_` options leave this leaf differentiable."""
     if options.nondiff_argnums is not None:
         group, first = paths[slot][:2]
