@@ -1,6 +1,6 @@
 """`wrap_module` and `load_into`: a torch module as a pure JAX function of its weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import torch
 
 from torch2jax import _dtypes
 from torch2jax._api import pickling
+from torch2jax._api.gradient_hooks import hooked
 from torch2jax._api.legacy import options_from
 from torch2jax._api.wrapper import Wrapper
 from torch2jax._jax import jax_private
@@ -15,33 +16,74 @@ from torch2jax._options import Options
 from torch2jax._tracing import convert
 from torch2jax._tracing.arguments import Call, as_operand, flatten_call
 from torch2jax._tracing.calling import Weight
-from torch2jax._tracing.module_targets import Trainable, weights_of
+from torch2jax._tracing.module_targets import Method, Trainable, weights_of
 
 Arrays = dict[str, jax.Array]
 
 
 class Apply(Wrapper):
+    """A module as a pure function of its weights. `wrap_module` makes it."""
+
     _target: Trainable
 
     def __init__(self, target: Trainable, examples: Sequence[Any], options: Options) -> None:
         super().__init__(target, examples, options)
         self.__name__ = self.__qualname__ = target.name
+        self._hooks = {
+            index: hooked(f"the hook on {target.weights[index].name}", hooks, options.lock)
+            for index, hooks in target.hooks.items()
+        }
+        self._as_wrapped: Apply | None = None  # Set in one that was made for another mode.
+        self._other_modes: dict[tuple[bool, bool], Apply] = {}
+
+    @property
+    def train(self) -> "Apply":
+        """The same function in train mode."""
+        return self._in_mode(True, True)
+
+    @property
+    def eval(self) -> "Apply":
+        """The same function in eval mode."""
+        return self._in_mode(False, False)
+
+    def _in_mode(self, training: bool, norms_training: bool) -> "Apply":
+        first, mode = self._as_wrapped or self, (training, norms_training)
+        if training == norms_training == first._target.template.training:
+            return first
+        if mode not in first._other_modes:
+            other = Apply(first._target.in_mode(*mode), (), first._options)
+            other._as_wrapped, other._examples = first, first._examples
+            first._other_modes.setdefault(mode, other)
+        return first._other_modes[mode]
 
     def __call__(
         self, params: Arrays, state: Arrays, /, *args: Any, rng: Any = None, **kwargs: Any
     ) -> tuple[Any, Arrays]:
-        result, updates = self._run(self._flatten(params, state, *args, rng=rng, **kwargs))
+        result, updates = self._run(flatten_call(self._weights(params, state), args, kwargs, rng))
         weights = self._target.weights
         return result, {**state, **{weights[i].name: value for i, value in updates.items()}}
 
     def _flatten(
         self, params: Any, state: Any, /, *args: Any, rng: Any = None, **kwargs: Any
     ) -> Call:
+        return flatten_call(self._weights(params, state), args, kwargs, rng)
+
+    def _weights(
+        self, params: Mapping[str, object], state: Mapping[str, object]
+    ) -> list[jax.Array]:
         values = _in_order(self._target.name, self._target.weights, params, state)
         operands = [v if isinstance(v, jax.Array) else as_operand(v, "a weight") for v in values]
-        return flatten_call(operands, args, kwargs, rng)
+        for index, hook in self._hooks.items():
+            if isinstance(operands[index], jax.core.Tracer):
+                operands[index] = hook(operands[index])
+        return operands
 
     def __reduce__(self) -> tuple[object, ...]:
+        if self._as_wrapped:
+            return getattr, (
+                self._as_wrapped,
+                "train" if self._target.template.training else "eval",
+            )
         wrap = pickling.call_of(
             wrap_module, self._options, self._examples, method=self._target.method, unpickling=True
         )
@@ -85,17 +127,19 @@ def _check_module(module: Any, caller: str) -> None:
 
 
 def wrap_module(
-    module: torch.nn.Module, *example_args: Any, method: str | None = None, **options: Any
-) -> tuple[Callable[..., tuple[Any, Arrays]], Arrays, Arrays]:
+    module: torch.nn.Module, *example_args: Any, method: Method = None, **options: Any
+) -> tuple[Apply, Arrays, Arrays]:
     """Split a module into a pure JAX function, its trainable weights and the rest of its state.
 
     `apply(params, state, *args, rng=None, **kwargs)` returns the module's result and its new state.
-    The module itself is never changed, and stays in the train or eval mode that it has now.
+    It runs in the mode that the module has now. `apply.train` and `apply.eval` are the same
+    function in each mode, and take the same arguments. The module itself is never changed.
 
     Args:
         module: Any `torch.nn.Module`.
         *example_args: As for `torch2jax`, for the module's own arguments.
-        method: The name of a method to call instead of the module itself.
+        method: What to call instead of the module itself: a name, such as `"encode"` or
+            `"encoder.forward"`, or a function that takes the module and then the arguments.
         **options: The options of `torch2jax`.
 
     Returns:
@@ -118,19 +162,33 @@ def wrap_module(
     # Stored pickles pass this keyword. Loading one must neither start JAX nor need its x64 flag.
     if options.pop("unpickling", False):
         return Apply(target, example_args, options_from(options))  # type: ignore[return-value]
-    params: Arrays = {}
-    state: Arrays = {}
-    for weight in target.weights:
-        dtype = weight.example.dtype
-        narrows = _dtypes.canonical(dtype, jax_private.x64_flag.value) != dtype
-        if narrows and _dtypes.is_inexact(dtype) and not weight.is_buffer:
+    refuse_narrowing(target)
+    return Apply(target, example_args, options_from(options)), *arrays_of(
+        target.name, target.weights
+    )
+
+
+def refuse_narrowing(target: Trainable) -> None:
+    for name, parameter in target.source.named_parameters():
+        dtype = parameter.dtype
+        if (
+            _dtypes.is_inexact(dtype)
+            and _dtypes.canonical(dtype, jax_private.x64_flag.value) != dtype
+        ):
             raise TypeError(
-                f"{target.name}: {weight.name} is {_dtypes.TO_JAX[dtype]}, but JAX would hold it "
+                f"{target.name}: {name} is {_dtypes.TO_JAX[dtype]}, but JAX would hold it "
                 "in 32 bits. Call jax.config.update('jax_enable_x64', True), or module.float()."
             )
-        array = convert.copy_to_jax(weight.example, f"{target.name}: {weight.name}")
+
+
+def arrays_of(name: str, weights: Sequence[Weight]) -> tuple[Arrays, Arrays]:
+    """Copies of the trainable weights, and of the others."""
+    params: Arrays = {}
+    state: Arrays = {}
+    for weight in weights:
+        array = convert.copy_to_jax(weight.example, f"{name}: {weight.name}")
         (params if weight.trainable else state)[weight.name] = array
-    return Apply(target, example_args, options_from(options)), params, state
+    return params, state
 
 
 def load_into(

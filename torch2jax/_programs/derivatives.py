@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from torch2jax._errors import BridgeError
-from torch2jax._programs import tape
+from torch2jax._programs import audit, tape
 from torch2jax._programs.graph import Graph, LinearMap
 from torch2jax._programs.program import Body, Derived, Indices, Program, Run, Spec, Tensors, pick
 from torch2jax._torch import remedies
@@ -151,6 +151,8 @@ class Pushforward(Linear):
         shapes = [(y.shape, y.dtype) for y in pick(graph.outputs, self.of)]
         _refuse_too_many_pulls(shapes)
         for_each_pull = (lambda: graph) if run.strategy.share_graph else record
+        if graph.has_hooks and sum(math.prod(shape) for shape, _ in shapes) > 1:
+            _refuse_nonlinear_hook(run, for_each_pull, self.of, pick(graph.outputs, self.of))
         return lambda run, tangents, _: [
             _push_by_pulls(run, for_each_pull, index, *shape, tangents)
             for index, shape in zip(self.of, shapes, strict=True)
@@ -171,6 +173,17 @@ def _refuse_too_many_pulls(outputs: list[tuple[torch.Size, torch.dtype]]) -> Non
             f"backward pass for each number in the result. That would be {pulls:,} passes, and the "
             f"most is {MOST_PULLS:,}. Reduce the result inside the torch function, or use jax.vjp."
         )
+
+
+def _refuse_nonlinear_hook(run: Run, graph: Callable[[], Graph], of: Indices, ys: Tensors) -> None:
+    """What a hook such as `grad.sign()` makes of unit vectors is no Jacobian."""
+    whole, half = (
+        graph().pull(run, of, [torch.full_like(y, c) for y in ys], True) for c in (1, 0.5)
+    )
+    if not all(
+        torch.allclose(a, 2 * b, 0.01, equal_nan=True) for a, b in zip(whole, half, strict=True)
+    ):
+        raise audit.NotDifferentiable("a hook or a backward in it")
 
 
 def _push_by_pulls(

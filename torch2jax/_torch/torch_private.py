@@ -133,6 +133,15 @@ def module_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def gradient_hooks(parameter: torch.Tensor) -> tuple[list[Callable[..., object]], bool]:
+    """Those from `register_hook`, and whether it has one that runs after `.grad` is accumulated.
+
+    Torch has no public way to list the hooks of a tensor.
+    """
+    hooks = parameter._backward_hooks or {}
+    return list(hooks.values()), bool(parameter._post_accumulate_grad_hooks)
+
+
 def compile_like(original: Any, twin: Any) -> None:
     """Repeat `original.compile(...)`, which a deep copy forgets, with the same options."""
     compiled = getattr(original, "_compiled_call_impl", None)

@@ -1,7 +1,12 @@
 """The two ways to wrap a module: with its weights supplied by JAX, or frozen in torch."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Sequence
+import inspect
+import operator
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +19,16 @@ from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private
 from torch2jax._torch.patches import NO_ATTENTION_FAST_PATH
 from torch2jax._torch.tensors import same_bits, unwrap
-from torch2jax._tracing import trees
+from torch2jax._tracing import snapshot, trees
 from torch2jax._tracing.calling import Target, Weight
-from torch2jax._tracing.replicas import Replicas, Slot, duplicate, slots_by_name
+from torch2jax._tracing.module_modes import switched
+from torch2jax._tracing.replicas import Replica, Replicas, Slot, duplicate, slots_by_name
 
 # A frozen module up to this size runs once on copies, to see which parameters it writes to.
 _TRIAL_BYTES = 2**30
+_UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+Method = str | Callable[..., object] | None
 
 
 def weights_of(module: torch.nn.Module) -> list[Weight]:
@@ -49,70 +58,193 @@ def holding(module: torch.nn.Module, weights: Sequence[Weight]) -> torch.nn.Modu
     return duplicate(module, share_all_tensors=True, swaps=swaps) if swaps else module
 
 
+def _by_name_if_bound(module: torch.nn.Module, method: Method) -> Method:
+    """A submodule, or a bound method of one, would run on the original's weights."""
+    owner = getattr(method, "__self__", method)
+    if isinstance(owner, torch.nn.Module):
+        for prefix, part in module.named_modules():
+            if part is owner:
+                name = "" if method is owner else method.__name__  # type: ignore[union-attr]
+                return f"{prefix}.{name}".strip(".") or None
+    elif method is None or callable(method):
+        return method
+    elif isinstance(method, str):
+        with contextlib.suppress(AttributeError):
+            if callable(operator.attrgetter(method)(module)):
+                return method
+    raise AttributeError(f"{type(module).__name__} has no method {method!r} to wrap.")
+
+
 class _ModuleTarget(Target):
-    def __init__(self, module: torch.nn.Module, method: str | None) -> None:
-        if method is not None and not callable(getattr(module, method, None)):
-            raise AttributeError(f"{type(module).__name__} has no method {method!r} to wrap.")
-        self.method, self._method = method, method or "__call__"
+    def __init__(self, module: torch.nn.Module, method: Method) -> None:
+        self.source = module
+        self.method = method = _by_name_if_bound(module, method)
+        suffix = method if isinstance(method, str) else getattr(method, "__name__", "")
+        self.name = f"{type(module).__name__}.{suffix}".rstrip(".")
         self._tensors = weights_of(module)
         aliases: dict[int, list[str]] = {}
         for name, (table, key) in slots_by_name(module.named_modules()).items():
             aliases.setdefault(id(table[key]), []).append(name)
         self._names = [aliases[id(weight.example)] for weight in self._tensors]
-        self._replicas = Replicas(module, self._names)
+        self._replicas = Replicas(duplicate(module, share_all_tensors=False), self._names)
         self._has_attention = any(
             isinstance(p, torch.nn.MultiheadAttention) for p in module.modules()
         )
-        self.source = module
-        self.name = type(module).__name__ + (f".{method}" if method else "")
+        self._has_backward_hooks = any(
+            table and "backward" in kind
+            for part in module.modules()
+            for kind, table in snapshot.hook_tables(part).items()
+        )
+        self._warned_of: set[str] = set()
+
+    @property
+    def template(self) -> torch.nn.Module:
+        """The module as it was at wrapping."""
+        return self._replicas.template
 
     @property
     def code(self) -> Any:
-        return getattr(self.source, "forward" if self._method == "__call__" else self._method)
+        return self._bound(self.source, self.method or "forward")
 
-    def _call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        method = getattr(module, self._method)
-        if self._has_attention:
-            return NO_ATTENTION_FAST_PATH.during(lambda: method(*args, **kwargs))
-        return method(*args, **kwargs)
+    @staticmethod
+    def _bound(module: torch.nn.Module, method: Method) -> Callable[..., object]:
+        if method is None:
+            return module
+        if isinstance(method, str):
+            return operator.attrgetter(method)(module)
+        return functools.partial(method, module)
+
+    @functools.cached_property
+    def _picks_method(self) -> bool:
+        """Whether `method` takes the module alone, as `lambda net: net.encoder` does."""
+        if not inspect.isfunction(self.method):
+            return False
+        kinds = [p.kind for p in inspect.signature(self.method).parameters.values()]
+        return len(kinds) == 1 and kinds[0] != inspect.Parameter.VAR_POSITIONAL
+
+    def _call(
+        self, replica: Replica, tensors: Tensors, args: Any, kwargs: Any, run: Run | None
+    ) -> tuple[Any, list[snapshot.Change]]:
+        if self._has_backward_hooks and run and run.vmapped and run.held is not None:
+            # Under `torch.vmap` no tensor seems to require grad, so torch would not set them up.
+            raise BridgeError("has a backward hook, which torch.vmap would skip")
+        replica.load(tensors)
+        try:
+            function: Any = self._bound(replica.module, self.method)
+            if self._picks_method and (args or kwargs):
+                function = function()
+            if self._has_attention:
+                result = NO_ATTENTION_FAST_PATH.during(lambda: function(*args, **kwargs))
+            else:
+                result = function(*args, **kwargs)
+        finally:
+            changes, written = replica.note_changes()
+        if changes or written:
+            self._warn_of_state({*written, *snapshot.lost_state(changes, replica.weight_ids)})
+        return result, changes
+
+    def _warn_of_state(self, names: set[str]) -> None:
+        if names := names - self._warned_of:
+            warnings.warn(
+                f"{self.name} changes {', '.join(sorted(names))} when it is called, but JAX cannot "
+                "carry a plain attribute from one call to the next. Make it a buffer, with "
+                "register_buffer, so that it is part of the state of wrap_module or of the layer.",
+                stacklevel=1,
+            )
+            self._warned_of |= names
 
 
 class Trainable(_ModuleTarget):
-    """Every parameter and buffer is an operand."""
+    """Every parameter and buffer is an operand.
 
-    def __init__(self, module: torch.nn.Module, method: str | None) -> None:
+    With `frozen_as_bits`, a frozen real parameter comes as unsigned integers with the same bits.
+    """
+
+    def __init__(
+        self, module: torch.nn.Module, method: Method, frozen_as_bits: bool = False
+    ) -> None:
         super().__init__(module, method)
-        self.weights = self._tensors
+        self._originals = {id(weight.example): weight.name for weight in self._tensors}
         self._persistent = set(module.state_dict(keep_vars=True))
+        # Detached, an example keeps its dtype when the user casts the module.
+        self._recorded = [w._replace(example=w.example.detach()) for w in self._tensors]
+        self.weights = weights = list(self._recorded)
+        self._as_bits: dict[int, torch.dtype] = {}
+        self.hooks: dict[int, list[Callable[..., object]]] = {}
+        for index, (name, tensor, trainable, is_buffer) in enumerate(self._tensors):
+            if trainable:
+                self._read_hooks(index, name, tensor)
+            elif frozen_as_bits and not is_buffer and tensor.is_floating_point():
+                self._as_bits[index] = tensor.dtype
+                bits = tensor.detach().view(_UNSIGNED[tensor.itemsize])
+                weights[index] = weights[index]._replace(example=bits)
+
+    def _read_hooks(self, index: int, name: str, parameter: torch.Tensor) -> None:
+        hooks, reads_grad = torch_private.gradient_hooks(parameter)
+        if hooks:
+            self.hooks[index] = hooks
+        if reads_grad:
+            warnings.warn(
+                f"{self.name}: {name} has a post-accumulate-grad hook, which never runs, because "
+                "JAX does not fill .grad. Use register_hook, or do its work in the optimizer.",
+                stacklevel=4,
+            )
 
     def as_wrapped(self) -> torch.nn.Module:
-        """A module to wrap for an equal target."""
-        return holding(self._replicas.template, self.weights)
+        """A module to store, and to wrap later for an equal target."""
+        if self.hooks:
+            names = ", ".join(self.weights[index].name for index in self.hooks)
+            warnings.warn(
+                f"{self.name}: as in torch, a pickle or copy lacks the gradient hooks of {names}.",
+                stacklevel=2,
+            )
+        return holding(self.template, self._recorded)
+
+    def in_mode(self, training: bool, norms_training: bool) -> "Trainable":
+        """The same target in another mode, which may differ for the normalisation layers."""
+        twin = copy.copy(self)
+        module = holding(self.template, self._recorded)
+        twin._replicas = Replicas(switched(module, training, norms_training), self._names)
+        twin.volatile = frozenset()
+        return twin
 
     @property
     def identity(self) -> Any:
         parts = [
             (type(part), [item for item in vars(part).items() if not item[0].startswith("_")])
-            for part in self._replicas.template.modules()
+            for part in self.template.modules()
         ]
-        return (self._method, parts)
+        return (self.method, parts)
 
     def __call__(
         self, weights: Tensors, args: Any, kwargs: Any, run: Run | None
     ) -> tuple[Any, Tensors]:
         loan = self._replicas.borrow(weights, run.held if run else None)
-        result = self._call(loan.replica.module, args, kwargs)
-        if run and run.attempt.first_run:
-            self._refuse_own_weights(result)
-            self._refuse_new_state(loan.replica.module)
-        left = loan.replica.tensors()
-        for index, (old, new) in enumerate(zip(weights, left, strict=True)):
-            if new is not old and isinstance(new, torch.Tensor):
-                # A cache that grew is made again by the next call. Autocast may lower a dtype.
-                is_cache = (
-                    new.shape != old.shape and self.weights[index].name not in self._persistent
-                )
-                left[index] = old if is_cache else new.to(old.dtype)
+        replica, lent = loan.replica, list(weights)
+        for index, dtype in self._as_bits.items():
+            lent[index] = lent[index].view(dtype)
+        result, changes = self._call(replica, lent, args, kwargs, run)
+        self._refuse_own_weights(result)
+        for table, _, old, new in changes:
+            if old is None and (
+                id(table.live) in replica.registries or isinstance(new, torch.nn.Module)
+            ):
+                self._refuse_new_state(replica.module)
+                break
+        now = replica.tensors()
+        if all(map(operator.is_, now, lent)):
+            return result, weights
+        left = list(weights)
+        for index, (old, new) in enumerate(zip(lent, now, strict=True)):
+            if not isinstance(new, torch.Tensor):
+                left[index] = new
+            # A cache that grew is made again by the next call.
+            elif new is not old and (
+                new.shape == old.shape or self.weights[index].name in self._persistent
+            ):
+                left[index] = new.to(old.dtype)  # Autocast may have lowered it.
+                if index in self._as_bits:
+                    left[index] = left[index].view(weights[index].dtype)
         return result, left
 
     def _refuse_new_state(self, module: torch.nn.Module) -> None:
@@ -123,11 +255,12 @@ class Trainable(_ModuleTarget):
             )
 
     def _refuse_own_weights(self, result: Any) -> None:
-        leaves = jax.tree.leaves(trees.open_results(result))
+        is_bare = type(result) is torch.Tensor
+        leaves = [result] if is_bare else jax.tree.leaves(trees.open_results(result))
+        # `torch.func` records its graph on wrappers, so beneath them there is usually none to walk.
         roots = [unwrap(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        names = {id(weight.example): weight.name for weight in self.weights}
         for node in audit.nodes_between(roots, ()):
-            if name := names.get(id(getattr(node, "variable", None))):
+            if name := self._originals.get(id(getattr(node, "variable", None))):
                 raise BridgeError(
                     f"reads the original module's own {name} instead of params[{name!r}], through "
                     "a global, a closure or a view made earlier. Read it from `self` instead."
@@ -137,6 +270,8 @@ class Trainable(_ModuleTarget):
 class Frozen(_ModuleTarget):
     """The weights stay in torch and are read, as is the train or eval mode, at each call."""
 
+    method: str | None
+
     def __init__(self, module: torch.nn.Module, method: str | None) -> None:
         super().__init__(module, method)
         self.parts = list(module.modules())
@@ -144,8 +279,7 @@ class Frozen(_ModuleTarget):
 
     def as_wrapped(self) -> Any:
         """A module or method to wrap for an equal target, which must then `follow` these parts."""
-        template = self._replicas.template
-        return getattr(template, self.method) if self.method else template
+        return self._bound(self.template, self.method)
 
     def follow(self, parts: list[torch.nn.Module]) -> None:
         """Read the weights and modes from these submodules, which may not be unpickled yet."""
@@ -153,7 +287,7 @@ class Frozen(_ModuleTarget):
 
     @functools.cached_property
     def _slots(self) -> dict[str, Slot]:
-        prefixes = [prefix for prefix, _ in self._replicas.template.named_modules()]
+        prefixes = [prefix for prefix, _ in self.template.named_modules()]
         return slots_by_name(zip(prefixes, self.parts, strict=True))
 
     @property
@@ -162,7 +296,7 @@ class Frozen(_ModuleTarget):
 
     @property
     def identity(self) -> Any:
-        return (self._method, [weight.example for weight in self._tensors], self.source)
+        return (self.method, [weight.example for weight in self._tensors], self.source)
 
     def __call__(
         self, weights: Tensors, args: Any, kwargs: Any, run: Run | None
@@ -177,11 +311,8 @@ class Frozen(_ModuleTarget):
             affordable = sum(t.numel() * t.itemsize for t in own) <= _TRIAL_BYTES
             copied = {i for i, weight in enumerate(self._tensors) if affordable or weight.is_buffer}
         lent = [_lend(tensor, device, index in copied) for index, tensor in enumerate(own)]
-        loan = self._replicas.borrow(lent, run.held if run else None)
-        for training, twin in zip(modes, loan.replica.parts, strict=True):
-            if twin.training != training:
-                twin.training = training
-        result = self._call(loan.replica.module, args, kwargs)
+        loan = self._replicas.borrow(lent, run.held if run else None, modes)
+        result, _ = self._call(loan.replica, lent, args, kwargs, run)
         if modes not in self._copied:
             self._copied[modes] = {i for i in copied if self._needs_copy(i, own[i], lent[i])}
         return result, weights

@@ -9,8 +9,9 @@ import copy
 import functools
 import operator
 import types
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, starmap
 from typing import Any
 
 import torch
@@ -18,8 +19,17 @@ import torch
 from torch2jax import _closures
 from torch2jax._programs.program import Tensors
 from torch2jax._torch import torch_private
+from torch2jax._tracing import snapshot
 
-_RESTORED = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
+_RESTORED = (
+    dict,
+    list,
+    set,
+    collections.Counter,
+    collections.OrderedDict,
+    collections.defaultdict,
+    collections.deque,
+)
 _OPAQUE = (
     torch.nn.Module,
     torch.Tensor,
@@ -30,6 +40,8 @@ _OPAQUE = (
 )
 
 Slot = tuple[Any, Any]  # A table, and a key in it.
+Names = Sequence[Sequence[str]]
+Modes = tuple[bool, ...] | None  # Each submodule's `training`, or None for the template's.
 
 
 def slots_by_name(parts: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, Slot]:
@@ -43,33 +55,46 @@ def slots_by_name(parts: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, Slo
     }
 
 
-def _reachable(module: torch.nn.Module) -> Iterator[Any]:
-    """The attributes of all submodules, and what their containers and helper objects hold."""
-    pending = [value for part in module.modules() for value in vars(part).values()]
+def _reachable(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """The attributes of all submodules, and what their containers and helper objects hold.
+
+    Each comes with the path of the submodule's attribute that it was found under.
+    """
+    pending = [
+        (f"{prefix}.{name}".lstrip("."), value)
+        for prefix, part in module.named_modules()
+        for name, value in vars(part).items()
+    ]
     seen = set()
-    for value in pending:
+    for path, value in pending:
         if id(value) not in seen:
             seen.add(id(value))
-            yield value
+            yield path, value
+            inside: Iterable[object] = ()
             if isinstance(value, dict):
-                pending += value.values()
+                inside = value.values()
             elif isinstance(value, list | tuple):
-                pending += value
+                inside = value
             elif isinstance(value, functools.partial):
-                pending += [value.func, value.args, value.keywords]
+                inside = [value.func, value.args, value.keywords]
             elif not isinstance(value, _OPAQUE) and type(getattr(value, "__dict__", None)) is dict:
-                pending.append(vars(value))
+                inside = [vars(value)]
+            pending += [(path, item) for item in inside]
 
 
 def duplicate(
-    module: torch.nn.Module, share_all_tensors: bool, swaps: dict[int, torch.Tensor] | None = None
+    module: torch.nn.Module,
+    share_all_tensors: bool,
+    swaps: dict[int, torch.Tensor] | None = None,
+    fix_closures: bool = False,
 ) -> torch.nn.Module:
     """A deep copy that shares the registered tensors, and whose closures see the copy.
 
-    `swaps` gives other tensors to stand in it, by the id of those that they replace.
+    `swaps` gives other tensors to stand in it, by the id of those that they replace. With
+    `fix_closures`, its closures no longer follow the variables of the code that made them.
     """
     shared: dict[int, Any] = {id(t): t for t in (*module.parameters(), *module.buffers())}
-    reachable = list(_reachable(module))
+    reachable = [value for _, value in _reachable(module)]
     copied = {
         id(v) for v in (module, *reachable) if isinstance(v, torch.nn.Module | dict | list | set)
     }
@@ -77,15 +102,15 @@ def duplicate(
     def is_copied(value: Any) -> bool:
         return id(value.__self__ if isinstance(value, types.MethodType) else value) in copied
 
-    functions = [
-        value
-        for value in reachable
-        if isinstance(value, types.FunctionType) and any(map(is_copied, _closures.captured(value)))
-    ]
-    for function in functions:
-        shared[id(function)] = _closures.with_own_cells(function, lambda _, value: is_copied(value))
+    functions = {}
     for value in reachable:
-        if isinstance(value, torch.Tensor) and (share_all_tensors or not value.is_leaf):
+        if isinstance(value, types.FunctionType):
+            is_local = fix_closures and "<locals>" in value.__qualname__
+            function = shared[id(value)] = _closures.as_of_now(value) if is_local else value
+            if any(map(is_copied, _closures.captured(value))):
+                functions[id(value)] = function
+                shared[id(value)] = _closures.with_own_cells(function, lambda _, v: is_copied(v))
+        elif isinstance(value, torch.Tensor) and (share_all_tensors or not value.is_leaf):
             shared[id(value)] = value
     shared |= swaps or {}
     try:
@@ -93,9 +118,9 @@ def duplicate(
     except Exception:
         shared.update({id(value): value for value in reachable if _is_unique(value)})
         clone = copy.deepcopy(module, memo := dict(shared))
-    for function in functions:
+    for key, function in functions.items():
         _closures.replace_captured(
-            shared[id(function)], function, lambda v: copy.deepcopy(v, memo) if is_copied(v) else v
+            shared[key], function, lambda v: copy.deepcopy(v, memo) if is_copied(v) else v
         )
     for original, twin in zip(module.modules(), clone.modules(), strict=True):
         torch_private.compile_like(original, twin)
@@ -125,103 +150,121 @@ def _is_unique(value: Any) -> bool:
     return False
 
 
-class _Snapshot:
-    """What some containers hold. Most calls change none, and looking is cheaper than restoring."""
-
-    def __init__(self, tables: list[Any]) -> None:
-        self._tables, self._copies = tables, [copy.copy(table) for table in tables]
-        self._sizes = list(map(len, tables))
-        self._contents = [table for table in tables if table]
-        self._contents += [table.values() for table in self._contents if isinstance(table, dict)]
-        self._items = list(chain.from_iterable(self._contents))
-
-    def restore(self) -> None:
-        same_sizes = list(map(len, self._tables)) == self._sizes
-        if same_sizes and all(map(operator.is_, chain.from_iterable(self._contents), self._items)):
-            return
-        for table, pristine in zip(self._tables, self._copies, strict=True):
-            if table or pristine:  # Most are a module's empty tables of hooks.
-                table.clear()
-                (table.update if isinstance(table, dict | set) else table.extend)(pristine)
-
-
 class Replica:
-    def __init__(self, template: torch.nn.Module, names: Sequence[Sequence[str]]) -> None:
-        self.module = duplicate(template, share_all_tensors=True)
-        self.parts = list(self.module.modules())
-        by_name = slots_by_name(self.module.named_modules())
-        self._slots = [[by_name[name] for name in aliases] for aliases in names]
-        tables: list[Any] = [vars(part) for part in self.parts]
-        shared = set(map(id, _reachable(template)))
-        for value in _reachable(self.module):
-            if type(value) in _RESTORED and id(value) not in shared:
-                tables.append(value)
-        self._snapshot = _Snapshot(tables)
+    """One copy. `names` lists the names of each of its weights."""
+
+    def __init__(self, module: torch.nn.Module, template: torch.nn.Module, names: Names) -> None:
+        self.module = module
+        by_name = slots_by_name(module.named_modules())
+        self._slots = [(*by_name[name], i) for i, tied in enumerate(names) for name in tied]
+        self._firsts = [by_name[tied[0]] for tied in names]
         self._placeholders = self.tensors()
+        self.weight_ids = set(map(id, self._placeholders))
+
+        shared = {id(value) for _, value in _reachable(template)}
+        reachable = list(_reachable(module))
+        tables: list[tuple[str, Any, torch.nn.Module | None]]
+        tables = [(prefix, vars(part), part) for prefix, part in module.named_modules()]
+        tables += [
+            (p, v, None) for p, v in reachable if type(v) in _RESTORED and id(v) not in shared
+        ]
+        self._snapshot = snapshot.Snapshot(tables)
+        self.registries = {
+            id(table) for part in module.modules() for table in torch_private.module_tables(part)
+        }
+        self._plain_tensors = {
+            value: path
+            for path, value in reachable
+            if isinstance(value, torch.Tensor)
+            and not (id(value) in self.weight_ids or value.requires_grad or value.is_inference())
+        }
         # Modules also keep weights in plain containers: `torch.nn.LSTM` does.
-        registered = {id(table) for slots in self._slots for table, _ in slots}
-        marked = dict.fromkeys(map(id, self._placeholders))
+        marked = dict.fromkeys(self.weight_ids)
         self._aliases = [
             (vars(part), name, value)
-            for part in self.parts
+            for part in module.modules()
             for name, value in vars(part).items()
-            if id(value) not in registered and _substituted(value, marked) is not value
+            if id(value) not in self.registries and _substituted(value, marked) is not value
         ]
+        self._unload = [(table, key, table[key]) for table, key, _ in self._slots] + self._aliases
+        self._undo: list[Callable[[], None]] = []
+        self.on_return: object = None
 
-    def _fill(self, tensors: Tensors) -> None:
-        for slots, tensor in zip(self._slots, tensors, strict=True):
-            for table, key in slots:
-                table[key] = tensor
+    def tensors(self) -> list[Any]:
+        return list(starmap(operator.getitem, self._firsts))
+
+    def steps_to_reset(self) -> Iterator[None]:
+        """Running through these forgets the call's tensors, and any cache made from them."""
+        return chain(starmap(operator.setitem, self._unload), map(operator.call, self._undo))
 
     def load(self, tensors: Tensors) -> None:
-        self._fill(tensors)
+        # A backward pass, or a call that was interrupted, may have left changes behind.
+        for step in snapshot.steps_to_restore(self._snapshot.changed_tables()):
+            step()
+        self._undo.clear()
+        for table, key, index in self._slots:
+            table[key] = tensors[index]
         if self._aliases:
             by_id = dict(zip(map(id, self._placeholders), tensors, strict=True))
             for attributes, name, value in self._aliases:
                 attributes[name] = _substituted(value, by_id)
+        self._loaded = self._snapshot.contents()
+        self._versions = list(map(torch_private.version, self._plain_tensors))
 
-    def tensors(self) -> list[Any]:
-        return [slots[0][0][slots[0][1]] for slots in self._slots]
+    def note_changes(self) -> tuple[list[snapshot.Change], list[str]]:
+        """What was assigned since `load`, and the plain tensors that were written in place."""
+        loaded, self._loaded = self._loaded, []
+        tables = self._snapshot.changed_tables(loaded)
+        if not (tables or self._versions):
+            return [], []
+        self._undo += snapshot.steps_to_restore(tables)
+        versions = zip(self._plain_tensors.items(), self._versions, strict=True)
+        written = [path for (tensor, path), old in versions if torch_private.version(tensor) != old]
+        return list(snapshot.changes_in(tables)), written
 
-    def reset(self) -> None:
-        """Forget the call's tensors, and any cache that it made from them."""
-        self._fill(self._placeholders)
-        for attributes, name, value in self._aliases:
-            attributes[name] = value
-        self._snapshot.restore()
 
-
-class _Loan:
+class Loan:
     """Gives a replica back when the last graph that could re-enter it is gone."""
 
     def __init__(self, idle: list[Replica], replica: Replica, tensors: Tensors) -> None:
         self.idle, self.replica, self.tensors = idle, replica, tensors
-
-    def __del__(self) -> None:
-        self.replica.reset()
-        self.idle.append(self.replica)
+        # Python swallows a KeyboardInterrupt that lands in a finalizer. Signals are handled only
+        # between bytecodes, so this one is made of built-in iterators alone: no step yields a true
+        # value, so `next` runs them all, and returns the dead reference as its default.
+        steps = chain(replica.steps_to_reset(), map(idle.append, [replica]))
+        replica.on_return = weakref.ref(self, functools.partial(next, filter(None, steps)))
 
 
 class Replicas:
-    """Copies of a module as it was at wrapping. `names` lists the names of each of its tensors."""
+    """Copies of `template`, which nothing else may change."""
 
-    def __init__(self, module: torch.nn.Module, names: Sequence[Sequence[str]]) -> None:
-        self.template, self._names = duplicate(module, share_all_tensors=False), names
-        self._idle: list[Replica] = []
+    def __init__(self, template: torch.nn.Module, names: Names) -> None:
+        self.template, self._names = template, names
+        self._idle: dict[Modes, list[Replica]] = {}
 
-    def borrow(self, tensors: Tensors, held: list[Any] | None) -> _Loan:
-        """A replica that holds `tensors`, for as long as the loan or `held` lives."""
+    def borrow(self, tensors: Tensors, held: list[Any] | None, modes: Modes = None) -> Loan:
+        """A replica to load `tensors` into, for as long as the loan or `held` lives."""
+        idle = self._idle.setdefault(modes, [])
         loan = held[-1] if held else None
-        if loan and all(map(operator.is_, loan.tensors, tensors)):
-            loan.replica.reset()  # Another row of a loop with shared weights.
-        else:
-            try:
-                replica = self._idle.pop()
-            except IndexError:
-                with torch_private.outside_transforms():
-                    replica = Replica(self.template, self._names)
-            loan = _Loan(self._idle, replica, tensors)
-            if held is not None:
-                held.append(loan)
-        loan.replica.load(tensors)
+        if (
+            type(loan) is Loan
+            and loan.idle is idle
+            and all(map(operator.is_, loan.tensors, tensors))
+        ):
+            list(loan.replica.steps_to_reset())  # Another row of a loop with shared weights.
+            return loan
+        try:
+            replica = idle.pop()
+        except IndexError:
+            replica = self._make(modes)
+        loan = Loan(idle, replica, tensors)
+        if held is not None:
+            held.append(loan)
         return loan
+
+    def _make(self, modes: Modes) -> Replica:
+        with torch_private.outside_transforms():
+            module = duplicate(self.template, share_all_tensors=True)
+            for part, training in zip(module.modules(), modes or (), strict=False):
+                part.training = training
+            return Replica(module, self.template, self._names)

@@ -1,0 +1,56 @@
+"""Copies of a module in train or eval mode."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from torch2jax._tracing.replicas import duplicate
+
+
+class _RefuseTensorWork(torch.overrides.TorchFunctionMode):
+    """Stops a `train()` of the module's own from using the weights.
+
+    The tensors that it sees are the user's, and not those that a call will get. LoRA layers, for
+    one, add their update to the frozen weight in `train(False)`.
+    """
+
+    def __init__(self, name: str, training: bool) -> None:
+        super().__init__()
+        self._name, self._method = name, "train" if training else "eval"
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        harmless = func.__name__ in ("__get__", "_set_grad_enabled")
+        owner = getattr(func, "__self__", None)
+        if not harmless and (
+            func is torch.Tensor.requires_grad_ or owner is torch.Tensor.requires_grad
+        ):
+            tensor, wanted, *_ = (*args, *kwargs.values(), True)
+            harmless = isinstance(tensor, torch.Tensor) and tensor.requires_grad == wanted
+        if not harmless:
+            raise ValueError(
+                f"{self._name}.{self._method}() works on the module's tensors, which JAX holds "
+                f"once it is wrapped. Call .{self._method}() on it in torch, and wrap it again."
+            )
+        return func(*args, **kwargs)
+
+
+def switched(module: torch.nn.Module, training: bool, norms_training: bool) -> torch.nn.Module:
+    """A copy in this mode. Layers with running statistics are in the mode `norms_training`."""
+    twin = duplicate(module, share_all_tensors=True)
+    # In the module's own mode, submodules that were set apart on purpose stay as they are.
+    if training != module.training:
+        with _RefuseTensorWork(type(module).__name__, training):
+            twin.train(training)
+    if norms_training != training:
+        other = switched(module, norms_training, norms_training)
+        for name, part in twin.named_modules():
+            if hasattr(part, "track_running_stats"):
+                part.training = other.get_submodule(name).training
+    return twin
