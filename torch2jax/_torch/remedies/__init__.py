@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 import torch
 
 from torch2jax._torch import torch_private
-from torch2jax._torch.remedies import attention, norms
+from torch2jax._torch.remedies import attention, indexing, linalg, norms
 from torch2jax._torch.remedies.row import Remedy, When
 
 # Of two rows for one operator, the earlier is called, and gets the later as its original.
 TABLE: tuple[Remedy, ...] = (
     *attention.ROWS,
+    *indexing.ROWS,
+    *linalg.ROWS,
     *norms.ROWS,
 )
 

@@ -56,3 +56,9 @@ def like_original(formula: Operator) -> Operator:
         return result.contiguous() if expected.is_contiguous() else result
 
     return replacement
+
+
+def with_derivatives_of(formula: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Exactly `value`, which torch's kernel computed, but differentiated as `formula`."""
+    zero = torch.where(formula.isfinite(), formula - formula.detach(), 0)
+    return value.detach() + zero.to(value.dtype)

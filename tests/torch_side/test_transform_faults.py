@@ -1,0 +1,163 @@
+"""What `torch.vmap` and `torch.func` get wrong without an error, and plain torch gets right."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_close, normal, tensor
+from torch.autograd.functional import hessian, jacobian
+
+from torch2jax import torch2jax
+from torch2jax._torch import remedies
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def each_row(plain):
+    def rows(f, *args):
+        return torch.stack([plain(f, *row) for row in zip(*args, strict=True)])
+
+    return rows
+
+
+def by_first(derivative):
+    return lambda f, x, *rest: derivative(lambda x: f(x, *rest), x)
+
+
+def squares(f):
+    return lambda *args: (f(*args) ** 2).sum()
+
+
+# Each is a pair: in JAX, and in plain torch. Derivatives are by the first argument.
+HESSIAN = jax.hessian, by_first(hessian)
+VMAP_OF_HESSIAN = lambda f: jax.vmap(jax.hessian(f)), each_row(by_first(hessian))
+VMAP_OF_JACREV = lambda f: jax.vmap(jax.jacrev(f)), each_row(by_first(jacobian))
+GRAD_OF_VMAP = (
+    lambda f: jax.grad(squares(jax.vmap(f))),
+    each_row(lambda f, *args: by_first(jacobian)(squares(f), *args)),
+)
+GRAD_OF_VMAP_OVER_SECOND = (
+    lambda f: jax.grad(squares(jax.vmap(f, (None, 0)))),
+    lambda f, x, rows: sum(by_first(jacobian)(squares(f), x, row) for row in rows),
+)
+
+
+class Fault(NamedTuple):
+    operator: str
+    transformation: tuple[Callable, Callable]
+    function: Callable
+    arguments: Callable
+
+    def sides(self):
+        (transformed, plain), args = self.transformation, self.arguments()
+        compiled = jax.jit(transformed(torch2jax(self.function)))
+        return lambda: compiled(*args), plain(self.function, *map(tensor, args))
+
+
+def neo_hookean(deformation):
+    volume = torch.det(deformation)
+    return (deformation.square().sum() - 3) / 2 - volume.log() + (volume - 1).square()
+
+
+def rotation(size):
+    return jnp.asarray(np.linalg.qr(normal(0, size, size))[0])
+
+
+def matrices():
+    return normal(0, 2, 4, 4) + 3 * jnp.eye(4)
+
+
+def tables():
+    return normal(0, 3, 5, 2), jnp.array([[0, 1, 1, 4], [1, 2, 4, 4], [1, 1, 1, 3]])
+
+
+def ties():
+    return [jnp.array([[1.0, 3, 3, 1], [2, 2, 2, 5]])]
+
+
+FAULTS = {
+    "det at the identity": Fault("linalg_det", HESSIAN, torch.linalg.det, lambda: [jnp.eye(3)]),
+    "det at a rotation": Fault("linalg_det", HESSIAN, torch.linalg.det, lambda: [rotation(6)]),
+    "neo-Hookean energy": Fault("det", HESSIAN, neo_hookean, lambda: [rotation(3)]),
+    "inverse by solve": Fault(
+        "linalg_lu_solve",
+        VMAP_OF_JACREV,
+        lambda b, a: torch.linalg.solve(a, b),
+        lambda: [normal(1, 2, 4), matrices()],
+    ),
+    "slogdet": Fault(
+        "linalg_lu_solve", VMAP_OF_HESSIAN, lambda a: a.slogdet()[1], lambda: [matrices()]
+    ),
+    "solve": Fault(
+        "linalg_lu_solve",
+        VMAP_OF_HESSIAN,
+        squares(torch.linalg.solve),
+        lambda: [matrices(), normal(1, 2, 4)],
+    ),
+    "padding_idx": Fault(
+        "embedding", GRAD_OF_VMAP, lambda w, i: F.embedding(i, w, padding_idx=1), tables
+    ),
+    "scale_grad_by_freq": Fault(
+        "embedding",
+        GRAD_OF_VMAP_OVER_SECOND,
+        lambda w, i: F.embedding(i, w, scale_grad_by_freq=True),
+        lambda: [tables()[0][0], tables()[1]],
+    ),
+    "select_scatter": Fault(
+        "select_scatter",
+        GRAD_OF_VMAP,
+        lambda source, x: torch.select_scatter(x, source, -1, -2),
+        lambda: [normal(0, 2, 3), normal(1, 2, 3, 4)],
+    ),
+    "max of ties": Fault("max", GRAD_OF_VMAP, torch.max, ties),
+    "min of ties": Fault("min", GRAD_OF_VMAP, torch.min, ties),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_result_is_plain_torchs(name):
+    found, expected = FAULTS[name].sides()
+    for _ in range(3):
+        assert_close(found(), expected, 1e-9)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_torch_still_needs_the_row(name):
+    """Once this fails on the oldest supported torch, delete the row."""
+    with remedies.without(FAULTS[name].operator):
+        found, expected = FAULTS[name].sides()
+        # The audit of a second backward may notice the NaN. Its FallbackWarning is an error here.
+        with pytest.raises((AssertionError, jax.errors.JaxRuntimeError)):
+            assert_close(found(), expected, 1e-6)
+
+
+def laplace(a):
+    """The determinant by expansion in minors, of a matrix of anything."""
+    if len(a) == 1:
+        return a[0, 0]
+    return sum((-1) ** j * a[0, j] * laplace(np.delete(a[1:], j, 1)) for j in range(len(a)))
+
+
+@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_three_derivatives_of_det_at_every_rank(size, dtype):
+    def matrix(seed):
+        return np.asarray(normal(seed, size, size) + (dtype is complex and 1j * rotation(size)))
+
+    direction, det = matrix(2), torch2jax(torch.linalg.det)
+
+    def along(f):
+        return lambda a: jax.jvp(f, [a], [direction])[1]
+
+    found = jax.jit(lambda a: [along(det)(a), along(along(det))(a), along(along(along(det)))(a)])
+    for rank in range(size + 1):
+        point = matrix(0)[:, :rank] @ matrix(1)[:rank]
+        line = np.vectorize(lambda *both: np.polynomial.Polynomial(both), [object])(
+            point, direction
+        )
+        assert_close(found(point), [laplace(line).deriv(n)(0.0) for n in (1, 2, 3)], 1e-8)
