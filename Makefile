@@ -16,7 +16,7 @@ JOBS ?= auto
 SPREAD = OMP_WAIT_POLICY=passive $(1) -P -m pytest -n $(JOBS) --maxprocesses 4
 QUICK = $(SPREAD) --dist worksteal -m "not slow" $(PYTEST_ARGS)
 
-.PHONY: test test-slow test-unoptimized demo lint docs bench wheel sanitize matrix matrix-torch2.10 matrix-torch2.14 gpu-check
+.PHONY: test test-slow test-unoptimized conformance demo lint docs bench wheel sanitize matrix matrix-torch2.10 matrix-torch2.14 gpu-check
 .NOTPARALLEL:
 
 test: $(VENV)/.with-dev
@@ -27,6 +27,10 @@ test-slow: $(VENV)/.with-dev
 
 test-unoptimized: $(VENV)/.with-dev
 	TORCH2JAX_DISABLE=all $(call QUICK,$(BIN)/python)
+
+# A run goes on where the last one stopped. Delete $(BUILD_DIR)/conformance to start afresh.
+conformance: $(VENV)/.with-dev
+	cd tests && $(BIN)/python -m conformance --results $(SCRATCH)/conformance $(ARGS)
 
 demo: $(VENV)/.with-demo
 	$(BIN)/python examples/point_clouds.py $(ARGS)

@@ -1,0 +1,1 @@
+"""Runs torch's own test catalogues through the bridge. `docs/conformance.md` has the method."""
