@@ -9,15 +9,30 @@ from collections.abc import Callable, Iterator
 import torch
 
 from torch2jax._torch import torch_private
-from torch2jax._torch.remedies import attention, indexing, linalg, norms
+from torch2jax._torch.remedies import (
+    attention,
+    distances,
+    elementwise,
+    indexing,
+    linalg,
+    losses,
+    norms,
+    sampling,
+    segments,
+)
 from torch2jax._torch.remedies.row import Remedy, When
 
 # Of two rows for one operator, the earlier is called, and gets the later as its original.
 TABLE: tuple[Remedy, ...] = (
     *attention.ROWS,
+    *distances.ROWS,
+    *elementwise.ROWS,
     *indexing.ROWS,
     *linalg.ROWS,
+    *losses.ROWS,
     *norms.ROWS,
+    *sampling.ROWS,
+    *segments.ROWS,
 )
 
 _NEVER = When(0)

@@ -53,6 +53,9 @@ def _channel_norm(
     return _affine((precise(x) - mean) * (precise(variance) + eps).rsqrt(), weight, bias)
 
 
+_batch_norm = functools.partial(_channel_norm, [0])
+
+
 def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> torch.Tensor:
     return v * (g / torch.norm_except_dim(precise(v), 2, dim))
 
@@ -67,7 +70,21 @@ def _row(operator: str, formula: Operator, nodes: str) -> Remedy:
 
 ROWS = (
     _row("layer_norm", _layer_norm, "LayerNorm"),
-    _row("batch_norm", functools.partial(_channel_norm, [0]), "BatchNorm"),
+    _row("batch_norm", _batch_norm, "BatchNorm"),
     _row("instance_norm", functools.partial(_channel_norm, []), "BatchNorm"),
     _row("_weight_norm", _weight_norm, "WeightNorm"),
+    # Exported graphs call these directly.
+    _row("native_layer_norm", _layer_norm, "LayerNorm"),
+    _row("native_batch_norm", _batch_norm, "BatchNorm"),
+    _row("_native_batch_norm_legit", _batch_norm, "BatchNorm"),
+    _row(
+        "_native_batch_norm_legit.no_stats",
+        lambda *args: _batch_norm(*args[:3], None, None, *args[3:]),
+        "BatchNorm",
+    ),
+    _row(
+        "_batch_norm_with_update",
+        lambda *args: _batch_norm(*args[:5], True, *args[5:]),
+        "BatchNorm",
+    ),
 )

@@ -43,17 +43,20 @@ def precise(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def like_original(formula: Operator) -> Operator:
-    """A replacement that computes `formula`, for an operator that draws nothing.
+def like_original(formula: Operator) -> Callable[..., object]:
+    """A replacement whose first result is `formula`, for an operator that draws nothing.
 
-    The original still checks the arguments, updates statistics and decides the dtype.
+    The original still checks the arguments, updates statistics, decides the dtype, and gives any
+    other results, as constants.
     """
 
-    def replacement(original: Operator, *args: object, **kwargs: object) -> torch.Tensor:
+    def replacement(original: Operator, *args: object, **kwargs: object) -> object:
         with torch.no_grad():
-            expected = original(*args, **kwargs)
+            results = original(*args, **kwargs)
+        expected = results[0] if isinstance(results, tuple) else results
         result = formula(*args, **kwargs).to(expected.dtype)
-        return result.contiguous() if expected.is_contiguous() else result
+        result = result.contiguous() if expected.is_contiguous() else result
+        return (result, *results[1:]) if isinstance(results, tuple) else result
 
     return replacement
 
@@ -62,3 +65,14 @@ def with_derivatives_of(formula: torch.Tensor, value: torch.Tensor) -> torch.Ten
     """Exactly `value`, which torch's kernel computed, but differentiated as `formula`."""
     zero = torch.where(formula.isfinite(), formula - formula.detach(), 0)
     return value.detach() + zero.to(value.dtype)
+
+
+def where_recorded(formula: Operator) -> Operator:
+    """A replacement for a backward operator: `formula`, unless nothing will differentiate it."""
+
+    def replacement(original: Operator, *args: object, **kwargs: object) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            return formula(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return replacement
