@@ -1,5 +1,6 @@
 """The options that `torch2jax` and `wrap_module` share."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -16,8 +17,8 @@ class Options:
     chunk_size: int | None = None
     autocast: torch.dtype | None = None
     copy_inputs: bool = False
-    lock: Any = True
-    out_specs: Any = None
+    lock: bool | contextlib.AbstractContextManager[object] = True
+    out_specs: object = None
     # Set only through the keywords that `_legacy` accepts.
     example_kw: Any = None
     nondiff_argnums: tuple[int, ...] | None = None

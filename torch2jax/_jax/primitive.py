@@ -11,11 +11,14 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from torch2jax import _dtypes, _exception_classes
 from torch2jax._jax import jax_private, lowering, missing_tangents, sharding
+from torch2jax._jax.sharding import Arrays, Operands
 from torch2jax._programs.batching import Batched, Shared, batched_by_user
 from torch2jax._programs.derivatives import Pushforward, Skipped, Taped
 from torch2jax._programs.program import Indices, Program, pick, replaced
 
-Arrays = Sequence[Any]
+# In a rule, a symbolic zero or an undefined primal may stand in an array's place.
+Values = Sequence[Any]
+Dims = Sequence[int | None]  # Where each array has its batch axis.
 
 call_p = core.Primitive("torch2jax")
 call_p.multiple_results = True
@@ -32,7 +35,7 @@ _DRAWS = DrawsEffect()
 jax_private.allow_everywhere(DrawsEffect)
 
 
-def bind(program: Program, operands: Arrays) -> Arrays:
+def bind(program: Program, operands: Operands) -> Arrays:
     return call_p.bind(*sharding.unify(program, operands), program=program)
 
 
@@ -44,13 +47,13 @@ class Executables(dict[Program, Callable[..., Arrays]]):
     """
 
     def __missing__(self, program: Program) -> Callable[..., Arrays]:
-        def torch_call(*operands: Any) -> Arrays:
+        def torch_call(*operands: jax.Array) -> Arrays:
             return bind(program, operands)
 
         torch_call.__name__ = torch_call.__qualname__ = program.function.name
         return self.setdefault(program, jax_private.jit_one_primitive(torch_call))
 
-    def run(self, program: Program, operands: Arrays) -> Arrays:
+    def run(self, program: Program, operands: Operands) -> Arrays:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with jax.disable_jit(False):
                 return self.run(program, operands)
@@ -64,7 +67,7 @@ class Executables(dict[Program, Callable[..., Arrays]]):
 
 
 @call_p.def_impl
-def _evaluate(*operands: Any, program: Program) -> Arrays:
+def _evaluate(*operands: jax.Array, program: Program) -> Arrays:
     executables = program.function.eager()
     if not isinstance(executables, Executables):  # The wrapper is gone, but a jaxpr remains.
         executables = Executables()
@@ -77,12 +80,12 @@ def _evaluate(*operands: Any, program: Program) -> Arrays:
 
 
 @call_p.def_effectful_abstract_eval
-def _types(*operands: Any, program: Program) -> tuple[list[Any], Any]:
+def _types(*operands: jax.core.ShapedArray, program: Program) -> tuple[sharding.Types, object]:
     effects = {_DRAWS} if program.seen_to_draw else core.no_effects
     return sharding.result_types(program, operands), effects
 
 
-def _jvp(primals: Arrays, tangents: Arrays, *, program: Program) -> tuple[Arrays, Arrays]:
+def _jvp(primals: Arrays, tangents: Values, *, program: Program) -> tuple[Arrays, Values]:
     wrt = tuple(
         index
         for index, spec in enumerate(program.inputs)
@@ -103,7 +106,7 @@ def _jvp(primals: Arrays, tangents: Arrays, *, program: Program) -> tuple[Arrays
     return outputs, replaced(zeros, of, moved)
 
 
-def _transpose(cotangents: Arrays, *operands: Any, program: Program) -> Arrays:
+def _transpose(cotangents: Values, *operands: Any, program: Program) -> Values:
     wanted = [index for index, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     if not set(wanted) <= set(program.linear):
         raise NotImplementedError(
@@ -111,7 +114,7 @@ def _transpose(cotangents: Arrays, *operands: Any, program: Program) -> Arrays:
             "cannot transpose it. Transpose jax.linearize(f, x)[1] instead, or use jax.vjp."
         )
     given = tuple(index for index, value in enumerate(cotangents) if type(value) is not ad.Zero)
-    pulled: list[Any] = [None] * len(operands)
+    pulled: list[jax.Array | None] = [None] * len(operands)
     if not given:
         return pulled
     transposed = program.transposed(given)
@@ -127,11 +130,11 @@ def _transpose(cotangents: Arrays, *operands: Any, program: Program) -> Arrays:
     return pulled
 
 
-def _conjugate(array: Any) -> Any:
+def _conjugate(array: jax.Array) -> jax.Array:
     return jnp.conj(array) if jnp.iscomplexobj(array) else array
 
 
-def _batch(axis: Any, operands: Arrays, dims: Any, *, program: Program) -> tuple[Arrays, Any]:
+def _batch(axis: Any, operands: Arrays, dims: Dims, *, program: Program) -> tuple[Arrays, Dims]:
     mapped = tuple(index for index, dim in enumerate(dims) if dim is not None)
     if not mapped and not program.seen_to_draw:
         if program.may_draw:
@@ -151,7 +154,7 @@ def _batch(axis: Any, operands: Arrays, dims: Any, *, program: Program) -> tuple
     return bind(batched, replaced(operands, mapped, columns)), [0] * len(batched.outputs)
 
 
-def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | None]:
     """Keep no graph and push no tangent that nothing reads, and skip a forward that none needs."""
     equation = rest[-1]  # The arguments before it differ between JAX's versions.
     program: Program = equation.params["program"]
@@ -171,13 +174,20 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     return [True] * len(equation.invars), pruned
 
 
-def _split_known(trace: Any, *tracers: Any, program: Program) -> Arrays:
+def _split_known(trace: Any, *tracers: partial_eval.JaxprTracer, program: Program) -> Values:
     if program.may_draw and jax_private.scan_is_hoisting():  # Each step needs a draw of its own.
         return jax_private.stage(trace, call_p, tracers, {"program": program})
     return trace.default_process_primitive(call_p, tracers, {"program": program})
 
 
-def _split_for_checkpoint(policy: Any, unknown: Any, staged: Any, equation: Any) -> Any:
+def _split_for_checkpoint(
+    policy: Callable[..., object],
+    unknown: Sequence[bool],
+    staged: Sequence[bool],
+    equation: core.JaxprEqn,
+) -> tuple[
+    core.JaxprEqn | None, core.JaxprEqn | None, Sequence[bool], Sequence[bool], list[core.Var]
+]:
     """JAX's own rule, except that a call that may draw is saved: a repeat would draw anew."""
     yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
     pairs = zip(equation.invars, staged, strict=True)

@@ -4,36 +4,44 @@ An axis that `vmap` added is independent by construction, so it may stay sharded
 mix any other axis, so that is never split unless the user says so.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
     SdyShardingRule,
     custom_partitioning,
 )
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from torch2jax import _dtypes
 from torch2jax._programs.program import Program, Spec
 
-Arrays = Sequence[Any]
+Arrays = Sequence[jax.Array]
+Operands = Sequence[jax.Array | np.ndarray]
+# What JAX knows of an array while it traces, or while XLA partitions.
+Types = Sequence[jax.core.ShapedArray | jax.ShapeDtypeStruct]
+# One entry of a `PartitionSpec`: the mesh axes that an array's axis is split over.
+MeshAxes = str | tuple[str, ...] | None
+# How a call is partitioned: the mesh, one shard's work, and where results and operands live.
+Partitioning = tuple[Mesh, Callable[..., object], object, tuple[NamedSharding, ...]]
 
 
-def _partition(spec: Spec, axes: dict[int, Any]) -> PartitionSpec:
+def _partition(spec: Spec, axes: dict[int, MeshAxes]) -> PartitionSpec:
     unsplit = [None] * (len(spec.shape) - len(spec.levels))
     return PartitionSpec(*(axes.get(level) for level in spec.levels), *unsplit)
 
 
-def _names(entry: Any) -> tuple[Any, ...]:
+def _names(entry: MeshAxes) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def _level_axes(specs: Sequence[Spec], types: Arrays) -> dict[int, Any]:
+def _level_axes(specs: Sequence[Spec], types: Types) -> dict[int, MeshAxes]:
     """The mesh axes that each vmap level is split over."""
-    axes: dict[int, Any] = {}
-    taken: set[Any] = set()
+    axes: dict[int, MeshAxes] = {}
+    taken: set[str] = set()
     for spec, found in zip(specs, types, strict=True):
         for level, entry in zip(spec.levels, found.sharding.spec, strict=False):
             if entry is not None and level not in axes and taken.isdisjoint(_names(entry)):
@@ -46,7 +54,7 @@ def _varying_axes(found: jax.core.ShapedArray) -> frozenset[str]:
     return found.mat.varying
 
 
-def unify(program: Program, operands: Arrays) -> Arrays:
+def unify(program: Program, operands: Operands) -> Operands:
     """Gather all but the vmap levels, and make the operands vary over the same manual axes."""
     types = [jax.typeof(operand) for operand in operands]
     if all(found.sharding.mesh.empty for found in types):
@@ -65,13 +73,13 @@ def unify(program: Program, operands: Arrays) -> Arrays:
     return unified
 
 
-def varying_everywhere(array: Any) -> Any:
+def varying_everywhere(array: jax.Array) -> jax.Array:
     """Tell `shard_map` that each device has a value of its own."""
     axes = set(jax.sharding.get_abstract_mesh().manual_axes) - _varying_axes(jax.typeof(array))
     return jax.lax.pcast(array, tuple(sorted(axes)), to="varying") if axes else array
 
 
-def like(array: Any, wanted: Any) -> Any:
+def like(array: jax.Array, wanted: jax.core.ShapedArray) -> jax.Array:
     """A cotangent, sharded as its primal is."""
     if tuple(jax.typeof(array).sharding.spec) == tuple(wanted.sharding.spec):
         return array
@@ -79,7 +87,9 @@ def like(array: Any, wanted: Any) -> Any:
     return jax.sharding.reshard(array, NamedSharding(mesh, wanted.sharding.spec))
 
 
-def result_types(program: Program, operands: Arrays) -> list[Any]:
+def result_types(
+    program: Program, operands: Sequence[jax.core.ShapedArray]
+) -> list[jax.core.ShapedArray]:
     model = next((found for found in operands if not found.sharding.mesh.empty), None)
     if model is None:
         return [jax.core.ShapedArray(s.shape, _dtypes.TO_JAX[s.dtype]) for s in program.outputs]
@@ -95,19 +105,21 @@ def result_types(program: Program, operands: Arrays) -> list[Any]:
     ]
 
 
-def split_by_rows(program: Program, call: Callable[[Any, Arrays], Arrays]) -> Callable[..., Arrays]:
+def split_by_rows(
+    program: Program, call: Callable[[Types, Arrays], Arrays]
+) -> Callable[..., Arrays]:
     """`call(result types, operands)` on each device's own rows. It takes an ignored tag first."""
     inputs = (Spec("tag", (4,), _dtypes.TO_TORCH[jax.numpy.dtype("uint32")]), *program.inputs)
 
-    def types(shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    def types(shapes: Sequence[tuple[int, ...]]) -> Types:
         pairs = zip(shapes, program.outputs, strict=True)
         return [jax.ShapeDtypeStruct(shape, _dtypes.TO_JAX[spec.dtype]) for shape, spec in pairs]
 
     @custom_partitioning
-    def whole(_: Any, *operands: Any) -> Arrays:
+    def whole(_tag: jax.Array, *operands: jax.Array) -> Arrays:
         return tuple(call(types([spec.shape for spec in program.outputs]), operands))
 
-    def partition(mesh: Any, operands: Arrays, results: Arrays) -> Any:
+    def partition(mesh: Mesh, operands: Types, results: Types) -> Partitioning:
         axes = {
             level: entry
             for level, entry in _level_axes(
@@ -117,7 +129,7 @@ def split_by_rows(program: Program, call: Callable[[Any, Arrays], Arrays]) -> Ca
         }
         placed = [NamedSharding(mesh, _partition(spec, axes)) for spec in program.outputs]
 
-        def shard(_: Any, *operands: Any) -> Arrays:
+        def shard(_tag: jax.Array, *operands: jax.Array) -> Arrays:
             shapes = [p.shard_shape(s.shape) for p, s in zip(placed, program.outputs, strict=True)]
             results = []
             for spec, result in zip(program.outputs, call(types(shapes), operands), strict=True):
@@ -131,7 +143,7 @@ def split_by_rows(program: Program, call: Callable[[Any, Arrays], Arrays]) -> Ca
                 results = [jax.lax.all_gather(result, replicas)[0] for result in results]
             return tuple(results)
 
-        def untyped_shard(*operands: Any) -> Arrays:
+        def untyped_shard(*operands: jax.Array) -> Arrays:
             # Under the caller's Explicit mesh, JAX would annotate the sum in a way XLA refuses.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 return shard(*operands)
@@ -150,11 +162,8 @@ def split_by_rows(program: Program, call: Callable[[Any, Arrays], Arrays]) -> Ca
     return whole
 
 
-def _count(mesh: Any, entry: Any) -> int:
-    count = 1
-    for name in _names(entry):
-        count *= mesh.shape[name]
-    return count
+def _count(mesh: Mesh, entry: MeshAxes) -> int:
+    return math.prod(mesh.shape[name] for name in _names(entry))
 
 
 def _rule(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> SdyShardingRule:

@@ -5,8 +5,7 @@ import hashlib
 import math
 import sys
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ _MOST_OBJECTS = 4000
 _SAMPLES = 2**18
 
 
-def fingerprint(*objects: Any) -> str:
+def fingerprint(*objects: object) -> str:
     digest = hashlib.sha256()
     pending = list(objects)
     seen: set[int] = set()
@@ -33,7 +32,7 @@ def fingerprint(*objects: Any) -> str:
     return digest.hexdigest()
 
 
-def _parts(item: Any) -> list[Any]:
+def _parts(item: object) -> Sequence[object]:
     if isinstance(item, torch.Tensor | np.ndarray | np.generic):
         return [tuple(item.shape), str(item.dtype), _sample(item)]
     if isinstance(item, types.FunctionType):
@@ -60,7 +59,7 @@ def _parts(item: Any) -> list[Any]:
     return [type(item), attributes if isinstance(attributes, Mapping) else None]
 
 
-def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+def _function_parts(function: types.FunctionType) -> Iterator[object]:
     yield from (function.__code__, *_closures.captured(function))
     if not _is_installed(sys.modules.get(function.__module__)):
         codes = [function.__code__]
@@ -73,14 +72,14 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
                 yield from map(vars(value).get, names)
 
 
-def _is_installed(module: Any) -> bool:
+def _is_installed(module: object) -> bool:
     """A library's globals hold caches and counters, which differ from one process to the next."""
     if getattr(module, "__name__", "").partition(".")[0] in sys.stdlib_module_names - {"__main__"}:
         return True
     return "-packages" in (getattr(module, "__file__", None) or "")
 
 
-def _sample(array: Any) -> Any:
+def _sample(array: torch.Tensor | np.ndarray | np.generic) -> bytes | None:
     """A digest of the values, or of evenly spaced ones if there are many."""
     try:
         flat = array.reshape(-1)[:: math.prod(array.shape) // _SAMPLES + 1]
