@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from support import assert_close, normal, tensor
 from torch.autograd.functional import hessian, jacobian
 
-from torch2jax import torch2jax
+from torch2jax import check, torch2jax
 from torch2jax._torch import remedies
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -57,6 +57,11 @@ class Fault(NamedTuple):
         (transformed, plain), args = self.transformation, self.arguments()
         compiled = jax.jit(transformed(torch2jax(self.function)))
         return lambda: compiled(*args), plain(self.function, *map(tensor, args))
+
+    def first_row(self):
+        shared = {HESSIAN: 1, GRAD_OF_VMAP_OVER_SECOND: 1}.get(self.transformation, 0)
+        args = self.arguments()
+        return [*args[:shared], *(rows[0] for rows in args[shared:])]
 
 
 def neo_hookean(deformation):
@@ -134,6 +139,14 @@ def test_torch_still_needs_the_row(name):
         # The audit of a second backward may notice the NaN. Its FallbackWarning is an error here.
         with pytest.raises((AssertionError, jax.errors.JaxRuntimeError)):
             assert_close(found(), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_check_catches_the_fault(name):
+    fault = FAULTS[name]
+    assert (report := check(torch2jax(fault.function), *fault.first_row())), report
+    with remedies.without(fault.operator):
+        assert not (report := check(torch2jax(fault.function), *fault.first_row())), report
 
 
 def laplace(a):
