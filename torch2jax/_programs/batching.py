@@ -59,18 +59,21 @@ class Batched(Derived):
         size, loops = run.rows[0], run.strategy.loops
         strategy = run.strategy._replace(loops=max(loops - 1, 0))
         run = run._replace(rows=run.rows[1:], strategy=strategy)
-        if loops or not self.mapped:
+        if loops or not (self.mapped or run.attempt.rows_draw_without_key):
             return self._loop(body, run, tensors, size)
         return self._vmap(body, run._replace(vmapped=(*run.vmapped, size)), tensors)
 
     def _vmap(self, body: Body, run: Run, tensors: Tensors) -> Tensors:
-        # `torch.vmap` cannot give each row the draw that a call of its own would get.
-        draws = randomness.current()
-        refusal, draws.refusal = draws.refusal, draws.refusal or randomness.UNDER_VMAP
-        results = torch.vmap(lambda *row: (*body(run, replaced(tensors, self.mapped, row)),))(
-            *pick(tensors, self.mapped)
-        )
-        draws.refusal = refusal
+        count, columns = len(self.mapped), pick(tensors, self.mapped)
+        if run.attempt.rows_draw_without_key:
+            columns.append(torch.empty(run.vmapped[-1], device="cpu"))
+
+        def for_row(*row: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            inside = run._replace(markers=(*run.markers, *row[count:]))
+            return (*body(inside, replaced(tensors, self.mapped, row[:count])),)
+
+        randomness.current().enter_vmap()
+        results = torch.vmap(for_row)(*columns)
         return [
             tape.number_rows(result) if spec.is_token else result
             for spec, result in zip(self.outputs, results, strict=True)

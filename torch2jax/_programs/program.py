@@ -13,6 +13,7 @@ from torch2jax._options import Options
 from torch2jax._programs.records import FunctionTraits, ProgramHistory, Strategy
 from torch2jax._torch.devices import Device
 from torch2jax._torch.patches import Hooks
+from torch2jax._torch.randomness import Layouts
 
 Tensors = Sequence[torch.Tensor]
 Indices = tuple[int, ...]
@@ -81,6 +82,11 @@ class Attempt:
     plugins: list[Plugin] = dataclasses.field(default_factory=list)
     before_user_code: Callable[[], None] = lambda: None
 
+    rows_draw_without_key: bool = False
+    # Set where the layouts of draws are to be noted: in a loop, and while finding shapes.
+    draw_layouts: Layouts | None = None
+    beyond_first_order: bool = False  # Unlike `Program.higher_order`, not for plain forward mode.
+
     hooks: Hooks = dataclasses.field(default_factory=Hooks)
     used_tape: bool = False
     drew: bool = False
@@ -101,6 +107,7 @@ class Run(NamedTuple):
     # None outside a derivative. Inside one: the things that its graph must keep alive.
     held: list[object] | None = None
     func_levels: int = 0  # How many calls of `torch.func.vjp` enclose it.
+    markers: Tensors = ()  # For draws without a key: a tensor that is batched at each vmap level.
 
 
 Body = Callable[[Run, Tensors], Tensors]

@@ -7,6 +7,8 @@ call the failed attempts that would teach the same again.
 import dataclasses
 from typing import NamedTuple
 
+from torch2jax._torch.randomness import Layouts
+
 
 class Strategy(NamedTuple):
     """One way to run a program. Every strategy that succeeds gives the same result."""
@@ -23,6 +25,8 @@ class FunctionTraits:
 
     # Whether it drew random numbers while it was traced. None if it did not run then.
     draws: bool | None = None
+    # The strides of the tensors that it draws into outside vmap, which decide what a key draws.
+    draw_layouts: Layouts = dataclasses.field(default_factory=dict, compare=False)
     # The inputs that it, or its backward, writes to. It gets clones of those.
     written_inputs: frozenset[int] = frozenset()
     writes_to_cotangents: bool = False

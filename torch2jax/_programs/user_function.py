@@ -1,5 +1,6 @@
 """The program at the root of all others: the user's function, for one signature."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from torch2jax._programs.fingerprint import fingerprint
 from torch2jax._programs.program import Program, Run, Spec, Tensors
 from torch2jax._programs.records import FunctionTraits
 from torch2jax._torch import randomness, thread_state, torch_private
+from torch2jax._torch.row_draws import RowDraws, noting_layouts
 from torch2jax._torch.tensors import unwrap
 from torch2jax._torch.transform_watch import TransformWatch
 
@@ -75,16 +77,23 @@ class UserFunction(Program):
         return f"{types}{fingerprint(*self.flat.identity)}"
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
+        key = None
         if self.seeded:
             *tensors, key = tensors
-            # Under `torch.vmap` any draw is refused, and the rows then loop with their own keys.
+            if not run.vmapped:
+                randomness.current().leave_vmap()
+            # Under `torch.vmap` the rows have generators of their own, and nothing may use this one.
             randomness.current().seed([] if run.vmapped else run.attempt.device.read(unwrap(key)))
-        results = self.call_user_code(self.flat.call, run, tensors)
+        results = self.call_user_code(self.flat.call, run, tensors, key)
         device = run.attempt.device.torch_device
         return [self.conform(i, value, device, run.leading) for i, value in enumerate(results)]
 
     def call_user_code(
-        self, call: Callable[[list[torch.Tensor], Run], T], run: Run, tensors: Tensors
+        self,
+        call: Callable[[list[torch.Tensor], Run], T],
+        run: Run,
+        tensors: Tensors,
+        key: torch.Tensor | None = None,
     ) -> T:
         """The one place where the user's code is called, but for the native path."""
         attempt = run.attempt
@@ -96,15 +105,14 @@ class UserFunction(Program):
             torch.set_autocast_cache_enabled(False)
             torch.set_autocast_dtype(kind, self.options.autocast)
             torch.set_autocast_enabled(kind, True)
-        # The watch costs microseconds for each operator, which a plain training step cannot spare.
-        # There it has little to find: a single `torch.func.vjp` hides no derivative.
-        if not (run.vmapped or run.func_levels > (0 if attempt.first_run else 1)):
-            result = call(arguments, run)
+        watched = functools.partial(_watched, call, arguments, run)
+        if run.vmapped and (key is not None or run.markers):
+            layouts, higher_order = self.traits.draw_layouts, attempt.beyond_first_order
+            result = RowDraws(attempt.device, key, run.markers, layouts, higher_order).run(watched)
+        elif attempt.draw_layouts is not None:
+            result = noting_layouts(watched, attempt.draw_layouts)
         else:
-            with TransformWatch() as watch:
-                result = call(arguments, run)
-            attempt.took_gradients |= watch.takes_gradients
-            watch.raise_caught_error(any_kind=bool(run.vmapped))
+            result = watched()
         thread_state.reset_modes()
         return result
 
@@ -153,6 +161,20 @@ class UserFunction(Program):
                 raise BridgeError(f"{spec.name} {complaint}")
             value = value.to(spec.dtype)
         return value
+
+
+def _watched(
+    call: Callable[[list[torch.Tensor], Run], T], arguments: list[torch.Tensor], run: Run
+) -> T:
+    # The watch costs microseconds for each operator, which a plain training step cannot spare.
+    # There it has little to find: a single `torch.func.vjp` hides no derivative.
+    if not (run.vmapped or run.func_levels > (0 if run.attempt.first_run else 1)):
+        return call(arguments, run)
+    with TransformWatch() as watch:
+        result = call(arguments, run)
+    run.attempt.took_gradients |= watch.takes_gradients
+    watch.raise_caught_error(any_kind=bool(run.vmapped))
+    return result
 
 
 def mismatch(

@@ -46,7 +46,13 @@ def apply(undo: Undo, program: Program, attempt: Attempt) -> randomness.Draws | 
         refusal = None if function.seeded else randomness.DIFFERENTIATED
     seeded = function.seeded or program.finds_shapes
     draws = randomness.Draws(attempt.device, seeded=seeded, refusal=refusal)
-    draws.install(undo)
+    attempt.rows_draw_without_key = under_vmap and program.may_draw
+    if function.seeded and (strategy.loops or (program.finds_shapes and program.sees_values)):
+        attempt.draw_layouts = {}
+    attempt.beyond_first_order = traits.takes_gradients or (
+        program.higher_order and not program.can_push_by_pulls
+    )
+    draws.install(undo, for_rows=attempt.rows_draw_without_key)
     return draws
 
 

@@ -88,6 +88,8 @@ class StrategySearch:
         program, history = self._program, self._program.history
         if attempt.written_inputs or attempt.took_gradients or program.finds_shapes:
             self._learn_traits(attempt, None)
+        if attempt.draw_layouts:
+            program.function.traits.draw_layouts.update(attempt.draw_layouts)
         if attempt.kept_inputs:
             history.kept_inputs |= frozenset(attempt.kept_inputs)
         history.has_run, history.last_strategy = True, attempt.strategy

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter, or_
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.autograd.graph import Node, saved_tensors_hooks
@@ -203,6 +203,10 @@ def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
 
 # Kernels of our own.
 
+# Torch has no public names for an overload of an operator, or for a set of dispatch keys.
+Overload: TypeAlias = Any
+KeySet: TypeAlias = Any
+
 
 class _ThreadKernels:
     """Kernels on a dispatch key that torch leaves unused, which a thread can switch on.
@@ -220,13 +224,15 @@ class _ThreadKernels:
         self._registered = False
         self._registering = threading.RLock()
 
-    def _operators(self) -> Iterator[Any]:
+    def _operators(self) -> Iterator[Overload]:
         raise NotImplementedError
 
-    def _run(self, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, operator: Overload, keys: KeySet, /, *args: object, **kwargs: object) -> object:
         raise NotImplementedError
 
-    def _original(self, operator: Any, keys: Any, args: Any, kwargs: Any) -> Any:
+    def _original(
+        self, operator: Overload, keys: KeySet, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         with _C._ExcludeDispatchKeyGuard(self._keys):
             return operator.redispatch(keys - self._keys, *args, **kwargs)
 
@@ -258,50 +264,104 @@ class _ThreadKernels:
             aten.impl(operator.name(), self._key, functools.partial(self._run, operator), True)
         self._registered = True
 
+    def hidden(self) -> contextlib.AbstractContextManager[object]:
+        return _C._ExcludeDispatchKeyGuard(self._keys)
+
+
+def _operators_that_draw() -> Iterator[Overload]:
+    """Those with a kernel of their own that takes a generator. All others call one of these."""
+    for qualified in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        name, _, overload = qualified.partition(".")
+        if name.startswith("aten::"):
+            if any(each.name == "generator" for each in _C._get_schema(name, overload).arguments):
+                yield getattr(getattr(torch.ops.aten, name[6:]), overload or "default")
+
+
+class RandomCall(NamedTuple):
+    """One call of a random operator."""
+
+    name: str  # Without the overload.
+    arguments: dict[str, Any]  # In the schema's order. Those left at their defaults may be missing.
+    written: tuple[str, ...]
+    function: Callable[..., Any]
+    # For one that leaves the draw to another random operator: runs it, as it was called.
+    composite: Callable[[], object] | None = None
+
 
 class DrawKernels(_ThreadKernels):
-    """Gives each random operator the generator `choose(the one it was given)`.
+    """Offers each draw to `intercept`, and if that returns `NotImplemented`, lets the operator
+    draw from `choose(the generator that it was given)`.
 
-    Off the CPU that goes only for operators that were given one.
+    Off the CPU, only an operator that was given a generator gets another.
     """
 
     key_name = "TESTING_ONLY_GenericMode"
 
-    def __init__(self, choose: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        composites: Iterable[str],
+        intercept: Callable[[RandomCall], object],
+        choose: Callable[[torch.Generator | None], torch.Generator | None],
+    ) -> None:
         super().__init__()
-        self._choose = choose
-        self._arguments: dict[Any, list[str]] = {}
+        self._composites, self._intercept, self._choose = composites, intercept, choose
+        self._schemas: dict[Overload, tuple[str, list[str], tuple[str, ...], bool]] = {}
 
-    def _operators(self) -> Iterator[Any]:
+    def _operators(self) -> Iterator[Overload]:
+        aten = torch.ops.aten
+        own_kernel = [*_operators_that_draw(), aten.native_dropout.default]
         # Inductor draws its seeds with this, and its first run hides the operators beneath it.
-        randint = torch.ops.aten.randint
-        self._arguments[randint.low_generator_out] = ["low", "high", "size", "generator", "out"]
-        yield randint.low_out
-        for qualified in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
-            name, _, overload = qualified.partition(".")
-            if name.startswith("aten::"):
-                arguments = [argument.name for argument in _C._get_schema(name, overload).arguments]
-                if "generator" in arguments:
-                    operator = getattr(getattr(torch.ops.aten, name[6:]), overload or "default")
-                    self._arguments[operator] = arguments
-                    yield operator
+        own_kernel += [aten.randint.low_out, aten.randint.low_generator_out]
+        packets = [getattr(aten, name) for name in self._composites]
+        others = [getattr(packet, name) for packet in packets for name in packet.overloads()]
+        for operator in dict.fromkeys([*own_kernel, *others]):
+            name, _, overload = operator.name().partition(".")
+            arguments = _C._get_schema(name, overload).arguments
+            names, is_composite = [each.name for each in arguments], operator not in own_kernel
+            written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+            if not (is_composite and ("out" in names or "names" in names or "Tensor" in overload)):
+                self._schemas[operator] = name.removeprefix("aten::"), names, written, is_composite
+                yield operator
 
-    def _run(self, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, operator: Overload, keys: KeySet, /, *args: Any, **kwargs: object) -> object:
         if operator is torch.ops.aten.randint.low_out:
             operator, kwargs["generator"] = torch.ops.aten.randint.low_generator_out, None
-        arguments = self._arguments[operator]
-        given = dict(zip(arguments, args, strict=False), **kwargs)
-        draws = given.get("training", "training" not in arguments)
-        ours = keys.has(_C.DispatchKey.CPU) or given.get("generator") is not None
+        name, names, written, is_composite = self._schemas[operator]
+        given = dict(zip(names, args, strict=False), **kwargs)
+        draws = given.get("training", "training" not in names) and given.get("train") is not False
         # What the compiler draws while it works is no part of the function.
-        if draws and ours and not torch._guards.CompileContext.try_get():
-            generator = self._choose(given.get("generator"))
-            position = arguments.index("generator")
+        if not draws or torch._guards.CompileContext.try_get():
+            return self._original(operator, keys, args, kwargs)
+        # The key stays switched on, so the operators that it calls come here too.
+        proceed = functools.partial(operator.redispatch, keys - self._keys, *args, **kwargs)
+        call = RandomCall(name, given, written, operator, proceed if is_composite else None)
+        if (result := self._intercept(call)) is not NotImplemented:
+            return result
+        if is_composite or "generator" not in names:
+            return proceed()
+        if keys.has(_C.DispatchKey.CPU) or given.get("generator") is not None:
+            generator, position = self._choose(given.get("generator")), names.index("generator")
             if position < len(args):
                 args = (*args[:position], generator, *args[position + 1 :])
             else:
                 kwargs["generator"] = generator
         return self._original(operator, keys, args, kwargs)
+
+
+# Inside an operator that vmap has taken apart, `outside_transforms` leaves vmap's random rules on.
+plain_draws = functools.partial(
+    _C._ExcludeDispatchKeyGuard,
+    functools.reduce(
+        or_,
+        (
+            _C.DispatchKeySet(_C._parse_dispatch_key(f"FuncTorch{name}"))
+            for name in ("DynamicLayerFrontMode", "DynamicLayerBackMode", "VmapMode")
+        ),
+    ),
+)
+transform_depth: Callable[[], int] = STACKS[0][0]
+# The derivative of a draw from a gamma distribution with respect to its concentration.
+gamma_slope: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = torch._standard_gamma_grad
 
 
 class RemedyKernels(_ThreadKernels):
@@ -313,11 +373,11 @@ class RemedyKernels(_ThreadKernels):
         super().__init__()
         self._by_name = by_name
 
-    def _operators(self) -> Iterator[Any]:
+    def _operators(self) -> Iterator[Overload]:
         for name in self._by_name:
             yield attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)
 
-    def _run(self, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, operator: Overload, keys: KeySet, /, *args: object, **kwargs: object) -> object:
         def original(*args: object, **kwargs: object) -> object:
             # Not a redispatch: a remedy may pass tensors that need other keys than it was given.
             with _C._ExcludeDispatchKeyGuard(self._keys):

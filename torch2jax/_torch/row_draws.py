@@ -1,0 +1,384 @@
+"""Random draws inside `torch.vmap`, where each row gets the draw that a call of its own would.
+
+`torch.vmap` fills a batch from one generator. So its own rules stay switched off
+(`randomness="error"`), and a kernel above them runs each random operator once for each row, on
+plain tensors and with that row's generator. All other operators are batched as usual.
+
+What an operator draws also depends on the strides of its tensors, and vmap does not keep those:
+many batching rules return a contiguous result where the operator would not. So the strides are
+noted in a run without vmap, and the rows are laid out by that note.
+"""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from torch2jax._errors import BridgeError
+from torch2jax._torch import randomness, torch_private
+from torch2jax._torch.devices import Device
+from torch2jax._torch.randomness import Layouts
+from torch2jax._torch.tensors import carries_grad, unwrap
+from torch2jax._torch.torch_private import RandomCall
+from torch2jax._torch.transform_watch import StrategyCannotWork
+
+T = TypeVar("T")
+
+_FILLS = "bernoulli|cauchy|exponential|geometric|log_normal|normal|random|uniform"
+_WRITES_A_DRAW = re.compile(f"(kaiming_)?({_FILLS})_|.*(dropout|rrelu).*")
+# These fill a tensor of their own making, which has rows only if their first argument has.
+_DRAWS_INSIDE = re.compile("gumbel_softmax|scaled_dot_product_attention|multi_head_attention_.*")
+
+
+@dataclasses.dataclass
+class _Generators:
+    """One row's. Fused operators take no generator, so for the device it is only a state."""
+
+    cpu: torch.Generator
+    on_device: torch.Tensor | None
+
+    def copy(self) -> "_Generators":
+        return _Generators(self.cpu.clone_state(), self.on_device)
+
+
+class RowDraws:
+    """The draws of one call of the user's function under `torch.vmap`."""
+
+    def __init__(
+        self,
+        device: Device,
+        key: torch.Tensor | None,
+        markers: Sequence[torch.Tensor],
+        layouts: Layouts,
+        higher_order: bool,
+    ) -> None:
+        """Without a `key`, rows differ wherever one of the `markers` is batched."""
+        self._draws, self._device = randomness.current(), device
+        self._key, self._markers, self._layouts = key, markers, layouts
+        self._higher_order = higher_order
+        self._depth = torch_private.transform_depth()
+        self._position = 0
+        self._sets_global_state = False
+        self._failure: Exception | None = None
+        self._generators: list[_Generators] = []
+        # Which of the generators a row uses. It is batched only at the levels where they differ, so
+        # a shared key draws once.
+        self._numbers: torch.Tensor | None = None
+
+    def run(self, function: Callable[[], T]) -> T:
+        draws = self._draws
+        draws.rows, draws.interceptor = self, self.draw
+        try:
+            with _GiveRowsToFills(self):
+                result = function()
+        finally:
+            draws.rows = draws.interceptor = None
+        if self._sets_global_state and self._position:
+            self._refuse("both sets torch's generator and draws from it, and has no rng=")
+        if self._failure:  # The function may have caught it.
+            raise self._failure
+        return result
+
+    def _refuse(self, reason: str, kind: type[Exception] = StrategyCannotWork) -> NoReturn:
+        self._failure = kind(reason)
+        raise self._failure
+
+    # Tensors with rows.
+
+    def _row_numbers(self) -> torch.Tensor:
+        if self._numbers is None:
+            self._numbers = _marker(*self._markers) if self._key is None else _marker(self._key)
+            count = self._count_off()
+            if self._key is not None:
+                words = self._copy(self._key)[1]
+                with torch_private.plain_draws():
+                    flat, width = self._device.read(words.flatten()), words[0].numel()
+                seeds = [flat[row * width : (row + 1) * width] for row in range(count)]
+                self._generators = [self._seeded(randomness.seed_of(seed)) for seed in seeds]
+        return self._numbers
+
+    def _count_off(self) -> int:
+        assert self._numbers is not None
+        with torch_private.plain_draws():
+            numbers = unwrap(self._numbers)
+            numbers.copy_(torch.arange(numbers.numel(), device="cpu").view_as(numbers))
+        return numbers.numel()
+
+    def _seeded(self, seed: int) -> _Generators:
+        own = self._device.generator
+        state = self._draws.on_device(lambda: own.manual_seed(seed).get_state()) if own else None
+        return _Generators(torch.Generator("cpu").manual_seed(seed), state)
+
+    def _split_by(self, tensors: Sequence[torch.Tensor]) -> None:
+        """How far a draw moves a generator can depend on values, so rows that shared one part."""
+        old = self._row_numbers()
+        if tensors and unwrap(new := _marker(old, *tensors)).dim() > unwrap(old).dim():
+            self._numbers = new.copy_(old)
+            with torch_private.plain_draws():
+                parents = unwrap(new).flatten().tolist() if self._generators else []
+            self._generators = [self._generators[parent].copy() for parent in parents]
+            self._count_off()
+
+    def _blank(
+        self, like: torch.Tensor, strides: Sequence[int] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """An empty tensor with rows, and its memory as a plain tensor with the rows in front."""
+        numbers, shape = self._row_numbers(), like.shape
+        if strides is None:
+            blank = numbers.new_empty(shape, dtype=like.dtype, device=like.device)
+        else:
+            blank = numbers.new_empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+        with torch_private.plain_draws():
+            return blank, unwrap(blank).view(unwrap(numbers).numel(), *shape)
+
+    def _copy(
+        self, tensor: torch.Tensor, strides: Sequence[int] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        blank, rows = self._blank(tensor, strides)
+        return blank.copy_(tensor.detach()), rows
+
+    def _stacked(self, results: Sequence[torch.Tensor]) -> torch.Tensor:
+        blank, rows = self._blank(results[0])
+        with torch_private.plain_draws():
+            torch.stack(list(results), out=rows)
+        return blank
+
+    def with_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor, or a copy of it that is batched wherever the rows' draws differ."""
+        return _batched_like(tensor, self._row_numbers())
+
+    # Operators.
+
+    def draw(self, call: RandomCall) -> object:
+        # The layouts and the row numbers hold only among the transforms that the bridge applied.
+        if torch_private.transform_depth() != self._depth:
+            self._refuse(f"draws with {call.name} inside an operator or a transform of its own")
+        self._draws.generator_for(call.arguments.get("generator"))  # It may refuse that one.
+        if call.name in ("rrelu", "rrelu_"):
+            call = _with_noise(call)
+        if call.composite:
+            return self._make_and_fill(call)
+        given = call.arguments
+        source = next(iter(given.values()))
+        results, written = self._each_row(call)
+        if call.name == "native_dropout":
+            mask = self._stacked([mask for _, mask in results])
+            return source * mask * (1 / (1 - given["p"]) if given["p"] < 1 else 0.0), mask
+        if call.name.startswith("rrelu") and "out" not in given:
+            noise = written["noise"]
+            return source.mul_(noise) if "self" in written else source * noise
+        for name, values in written.items():
+            given[name].copy_(values)
+        if written:
+            return given[call.written[0]]
+        result = self._stacked(results)
+        if call.name == "_standard_gamma" and carries_grad(source):
+            if self._higher_order:  # The line below has the right value and first derivative only.
+                self._refuse("takes a higher derivative through a draw from a gamma distribution")
+            slope = torch_private.gamma_slope(source.detach(), result)
+            return result + (source - source.detach()) * slope
+        return result
+
+    def _make_and_fill(self, call: RandomCall) -> torch.Tensor:
+        name, options = randomness.FILLED_BY[call.name], dict(call.arguments)
+        if name == "random_":
+            options.setdefault("low", 0)
+        if call.name in ("randint", "randperm"):
+            options.setdefault("dtype", torch.int64)
+        if call.name == "bernoulli":
+            options.setdefault("p", options["self"])
+        order = ("low", "high", "mean", "std", "p", "n")
+        given = {each: options.pop(each) for each in order if each in options}
+        given["generator"] = options.pop("generator", None)
+        if "self" in options:
+            like = torch.empty_like(options.pop("self"), **options)
+        else:
+            like = torch.empty(options.pop("size") if "size" in options else given["n"], **options)
+        target = "out" if name == "randperm" else "self"
+        fill = RandomCall(name, {target: like, **given}, (target,), torch.randperm)
+        return _batched_like(self._each_row(fill)[1][target], like)
+
+    def _each_row(self, call: RandomCall) -> tuple[list[Any], dict[str, torch.Tensor]]:
+        """The operator's result for each row, and the new values of the tensors that it writes."""
+        given, tensors = call.arguments, _tensors(call)
+        strides = self._layouts.get(_place(self._position, call), {})
+        self._position += 1
+        if not strides and self._key is not None:
+            reason = f"draws with {call.name} where a call of one row does not"
+            self._refuse(reason, BridgeError)  # No proof: the loop that follows notes the layouts.
+        is_fill = call.name.endswith("_") and "noise" not in given
+        unread = ("out", "noise", "input", "self" if is_fill else "")
+        self._split_by([tensor for name, tensor in tensors.items() if name not in unread])
+        buffers = {
+            name: (self._blank if name in unread else self._copy)(tensor, strides.get(name))
+            for name, tensor in tensors.items()
+        }
+        function = call.function
+        if is_fill:  # A method takes a third of the time of an operator with named arguments.
+            function = functools.partial(_fill, getattr(torch.Tensor, call.name))
+        with torch_private.plain_draws():
+            columns = zip(*(rows.unbind() for _, rows in buffers.values()), strict=True)
+            rows = [given | dict(zip(buffers, row, strict=True)) for row in columns]
+            if next(iter(tensors.values())).device != self._device.torch_device or (
+                self._device.generator is None
+            ):
+                results = self._on_cpu(function, rows, call.name != "native_dropout")
+            else:
+                results = self._draws.on_device(lambda: self._on_device(function, rows))
+        return results, {name: buffers[name][0] for name in call.written}
+
+    def _on_cpu(
+        self, function: Callable[..., T], rows: list[dict[str, object]], takes_generator: bool
+    ) -> list[T]:
+        if not takes_generator:  # The operators that it calls ask `Draws` for one.
+            results, private = [], self._draws.private
+            for index, row in enumerate(rows):
+                self._draws.private = self._generators[index].cpu if self._generators else None
+                results.append(function(**row))
+            self._draws.private = private
+            return results
+        for row, generators in zip(rows, self._generators, strict=False):
+            row["generator"] = generators.cpu
+        with randomness.unwatched():
+            return [function(**row) for row in rows]
+
+    def _on_device(self, function: Callable[..., T], rows: list[dict[str, object]]) -> list[T]:
+        own, results = self._device.generator, []
+        if own is None or not self._generators:
+            return [function(**row) for row in rows]
+        for row, generators in zip(rows, self._generators, strict=True):
+            assert generators.on_device is not None
+            own.set_state(generators.on_device)
+            row.pop("generator", None)
+            results.append(function(**row))
+            generators.on_device = own.get_state()
+        return results
+
+    # What `torch.manual_seed`, `fork_rng` and `checkpoint` call.
+
+    def generator_method(self, name: str) -> Callable[..., object]:
+        if self._key is None:
+            self._sets_global_state |= name not in ("get_state", "initial_seed")
+            return getattr(torch.default_generator, name)
+        return functools.partial(self._call_generators, name)
+
+    def _call_generators(self, name: str, *args: Any) -> object:
+        self._split_by(args if name == "set_state" else ())
+        methods = [getattr(generators.cpu, name) for generators in self._generators]
+        if name == "get_state":
+            return self._stacked([method() for method in methods])
+        if name == "set_state":
+            states = self._copy(args[0])[1]
+            with torch_private.plain_draws():
+                results = [method(s.clone()) for method, s in zip(methods, states, strict=True)]
+        else:
+            results = [method(*args) for method in methods]
+        if isinstance(results[0], int) and len(set(results)) > 1:
+            self._refuse(f"asks for the generator's {name}, which differs from row to row")
+        return results[0]
+
+
+def _with_noise(call: RandomCall) -> RandomCall:
+    """What `rrelu` calls, and vmap would refuse before it got there."""
+    name, source = call.name.replace("rrelu", "rrelu_with_noise"), call.arguments["self"]
+    noise = torch.empty_like(source, memory_format=torch.contiguous_format)
+    arguments = {"self": source, "noise": noise} | call.arguments
+    return RandomCall(name, arguments, (*call.written, "noise"), getattr(torch.ops.aten, name))
+
+
+def _fill(method: Callable[..., T], /, generator: object = None, **arguments: object) -> T:
+    return method(*arguments.values(), generator=generator)
+
+
+def _marker(*tensors: torch.Tensor) -> torch.Tensor:
+    """A new integer that is batched at every level where one of the tensors is."""
+    zeros = [tensor.new_zeros((), dtype=torch.int64, device="cpu") for tensor in tensors]
+    return functools.reduce(torch.add, zeros).new_empty(())
+
+
+def _levels(tensor: torch.Tensor) -> int:
+    return unwrap(tensor).dim() - tensor.dim()
+
+
+def _batched_like(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    if not _levels(other) or _levels(_marker(tensor, other)) == _levels(tensor):
+        return tensor
+    return tensor * other.new_ones((), dtype=tensor.dtype, device=tensor.device)
+
+
+def _tensors(call: RandomCall) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in call.arguments.items() if isinstance(x, torch.Tensor)}
+
+
+def _place(position: int, call: RandomCall) -> tuple[object, ...]:
+    return position, call.name, *(tensor.shape for tensor in _tensors(call).values())
+
+
+class _GiveRowsToFills(torch.overrides.TorchFunctionMode):
+    """Lets `torch.empty(3).normal_()` work, as `torch.distributions` writes it.
+
+    A tensor without rows cannot take a draw for each. If the function has just made it, and nothing
+    else uses its memory, it is exchanged for one with rows, under the same Python object.
+    """
+
+    def __init__(self, rows: RowDraws) -> None:
+        super().__init__()
+        self._rows = rows
+        self._new: set[int] = set()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        writes, draws_inside = _kind(name)
+        if writes and (name.endswith("_") or kwargs.get("inplace")) and kwargs.get("training", 1):
+            self._exchange(args[0] if args else kwargs.get("tensor"))
+        elif draws_inside and args:
+            first = self._rows.with_rows(args[0])
+            args = [first if argument is args[0] else argument for argument in args]
+        result = func(*args, **kwargs)
+        if name != "__get__" and id(result) not in map(id, (*args, *kwargs.values())):
+            self._new.add(id(result))
+        return result
+
+    def _exchange(self, tensor: torch.Tensor | None) -> None:
+        if tensor is None or id(tensor) not in self._new:
+            return
+        batched = self._rows.with_rows(tensor)
+        # The two holders are the tensor, and the storage object that counts them.
+        if batched is not tensor and torch_private.storage_holders(unwrap(tensor)) <= 2:
+            torch.utils.swap_tensors(tensor, batched)
+
+
+@functools.cache
+def _kind(name: str) -> tuple[bool, bool]:
+    return bool(_WRITES_A_DRAW.fullmatch(name)), bool(_DRAWS_INSIDE.fullmatch(name))
+
+
+def noting_layouts(function: Callable[[], T], layouts: Layouts) -> T:
+    """Call the user's function without vmap, and add the strides of its draws to `layouts`."""
+    draws, positions = randomness.current(), itertools.count()
+
+    def note(call: RandomCall) -> object:
+        if not call.composite:
+            with torch_private.plain_draws():
+                # An expanded tensor cannot be filled. `empty_like` keeps the order of its axes.
+                layouts[_place(next(positions), call)] = {
+                    name: (x if name in call.written else torch.empty_like(unwrap(x))).stride()
+                    for name, x in _tensors(call).items()
+                }
+        return NotImplemented
+
+    draws.interceptor = note
+    try:
+        return function()
+    finally:
+        draws.interceptor = None
