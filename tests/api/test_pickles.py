@@ -128,7 +128,6 @@ def test_a_pickle_names_only_public_functions():
     assert ours == {"torch2jax torch2jax", "torch2jax wrap_module"}
 
 
-@pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
 def test_a_key_gives_the_draw_that_it_always_gave():
     if jax.default_backend() != "cpu":
         pytest.skip("the stored draws are the CPU generator's")

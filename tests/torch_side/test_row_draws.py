@@ -1,5 +1,7 @@
 """Draws under vmap: one call of the function, and each row's draw that of a call of its own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,7 +122,7 @@ def test_a_batch_is_one_call_and_each_row_has_its_own_calls_draw(name):
         for axes in cases:
             batch, args = jax.vmap(g, axes), arguments(axes)
             assert_close(batch(*args), looped(g, axes)(*args), 1e-4)
-            assert counted.calls_in(lambda: batch(*args)) == 1
+            assert counted.calls_in(functools.partial(batch, *args)) == 1
 
 
 def seeds_its_own(x):
@@ -189,7 +191,7 @@ def test_nested_batches_are_one_call(outer, inner):
     for g in (f, jax.grad(lambda x, key: f(x, key).sum())):
         batch = jax.vmap(jax.vmap(g, inner), outer)
         assert_close(batch(*args), looped(looped(g, inner), outer)(*args))
-        assert counted.calls_in(lambda: batch(*args)) == 1
+        assert counted.calls_in(functools.partial(batch, *args)) == 1
 
 
 @in_modes(PAIRWISE)

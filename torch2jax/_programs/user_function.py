@@ -82,7 +82,7 @@ class UserFunction(Program):
             *tensors, key = tensors
             if not run.vmapped:
                 randomness.current().leave_vmap()
-            # Under `torch.vmap` the rows have generators of their own, and nothing may use this one.
+            # Under `torch.vmap` each row has a generator of its own, and nothing uses this one.
             randomness.current().seed([] if run.vmapped else run.attempt.device.read(unwrap(key)))
         results = self.call_user_code(self.flat.call, run, tensors, key)
         device = run.attempt.device.torch_device

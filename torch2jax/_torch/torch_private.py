@@ -272,9 +272,9 @@ def _operators_that_draw() -> Iterator[Overload]:
     """Those with a kernel of their own that takes a generator. All others call one of these."""
     for qualified in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
         name, _, overload = qualified.partition(".")
-        if name.startswith("aten::"):
-            if any(each.name == "generator" for each in _C._get_schema(name, overload).arguments):
-                yield getattr(getattr(torch.ops.aten, name[6:]), overload or "default")
+        arguments = _C._get_schema(name, overload).arguments if name.startswith("aten::") else ()
+        if any(each.name == "generator" for each in arguments):
+            yield getattr(getattr(torch.ops.aten, name[6:]), overload or "default")
 
 
 class RandomCall(NamedTuple):
