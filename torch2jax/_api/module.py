@@ -162,22 +162,22 @@ def wrap_module(
     # Stored pickles pass this keyword. Loading one must neither start JAX nor need its x64 flag.
     if options.pop("unpickling", False):
         return Apply(target, example_args, options_from(options))  # type: ignore[return-value]
-    refuse_narrowing(target)
+    refuse_narrowing(module)
     return Apply(target, example_args, options_from(options)), *arrays_of(
         target.name, target.weights
     )
 
 
-def refuse_narrowing(target: Trainable) -> None:
-    for name, parameter in target.source.named_parameters():
+def refuse_narrowing(module: torch.nn.Module) -> None:
+    for name, parameter in module.named_parameters():
         dtype = parameter.dtype
         if (
             _dtypes.is_inexact(dtype)
             and _dtypes.canonical(dtype, jax_private.x64_flag.value) != dtype
         ):
             raise TypeError(
-                f"{target.name}: {name} is {_dtypes.TO_JAX[dtype]}, but JAX would hold it "
-                "in 32 bits. Call jax.config.update('jax_enable_x64', True), or module.float()."
+                f"{type(module).__name__}: {name} is {_dtypes.TO_JAX[dtype]}, but JAX would hold "
+                "it in 32 bits. Call jax.config.update('jax_enable_x64', True), or module.float()."
             )
 
 

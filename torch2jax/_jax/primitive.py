@@ -140,6 +140,7 @@ def _batch(axis: Any, operands: Arrays, dims: Dims, *, program: Program) -> tupl
         if program.may_draw:
             program = program.derive(Shared)
         return bind(program, operands), [None] * len(program.outputs)
+    program.function.note_vmap(mapped)
     batched = None
     if program.differentiates and not set(mapped) <= set(program.linear):
         batched = batched_by_user(program, axis.size)

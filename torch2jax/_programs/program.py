@@ -129,6 +129,9 @@ class RootFunction(Protocol):
     def digest(self) -> str:
         """Equal in two processes only for the same function."""
 
+    def note_vmap(self, mapped: Indices) -> None:
+        """A `jax.vmap` maps these operands of a program, which may deserve a warning."""
+
 
 # An optimization may have `derive` make a subclass of its own in place of a kind of program.
 REPLACEMENTS: dict[object, type] = {}

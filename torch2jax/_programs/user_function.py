@@ -10,7 +10,7 @@ from torch2jax import _dtypes
 from torch2jax._errors import BridgeError
 from torch2jax._options import Options
 from torch2jax._programs.fingerprint import fingerprint
-from torch2jax._programs.program import Program, Run, Spec, Tensors
+from torch2jax._programs.program import Indices, Program, Run, Spec, Tensors
 from torch2jax._programs.records import FunctionTraits
 from torch2jax._torch import randomness, thread_state, torch_private
 from torch2jax._torch.row_draws import RowDraws, noting_layouts
@@ -36,6 +36,8 @@ class FlatCall(Protocol):
     def call(self, tensors: list[torch.Tensor], run: Run | None) -> Sequence[object]: ...
 
     def leaves(self, result: object) -> Sequence[object]: ...
+
+    def note_vmap(self, inputs: Sequence[Spec], mapped: Indices) -> None: ...
 
 
 class UserFunction(Program):
@@ -75,6 +77,9 @@ class UserFunction(Program):
     def digest(self) -> str:
         types = (self.inputs, self.outputs, self.widened, self.options.autocast)
         return f"{types}{fingerprint(*self.flat.identity)}"
+
+    def note_vmap(self, mapped: Indices) -> None:
+        self.flat.note_vmap(self.inputs, mapped)
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
         key = None

@@ -8,7 +8,7 @@ import torch
 from jax.tree_util import PyTreeDef
 
 from torch2jax._errors import BridgeError
-from torch2jax._programs.program import Indices, Run, Tensors, replaced
+from torch2jax._programs.program import Indices, Run, Spec, Tensors, replaced
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import same_bits, unwrap
@@ -52,6 +52,9 @@ class Target:
     def identity(self) -> object:
         return self.source
 
+    def note_vmap(self, row_shapes: Sequence[tuple[int, ...]]) -> None:
+        """A `jax.vmap` maps arguments with rows of these shapes, and none of the weights."""
+
     def __call__(
         self,
         weights: Tensors,
@@ -84,6 +87,12 @@ class Caller:
     @property
     def identity(self) -> tuple[object, ...]:
         return (self.target.identity, self._statics.leaves, self._slots, self._arguments.num_nodes)
+
+    def note_vmap(self, inputs: Sequence[Spec], mapped: Indices) -> None:
+        count = len(self.target.weights)
+        arguments = [index for index in mapped if index < count + len(self._slots)]
+        if arguments and min(arguments) >= count:
+            self.target.note_vmap([inputs[index].shape for index in arguments])
 
     def expect(self, expected: Expected, updated: Indices) -> None:
         """Fix what the result is like, and the weights that come back after it."""

@@ -27,6 +27,12 @@ from torch2jax._tracing.replicas import Replica, Replicas, Slot, duplicate, slot
 # A frozen module up to this size runs once on copies, to see which parameters it writes to.
 _TRIAL_BYTES = 2**30
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+_BATCH_NORMS = (
+    torch.nn.BatchNorm1d,
+    torch.nn.BatchNorm2d,
+    torch.nn.BatchNorm3d,
+    torch.nn.SyncBatchNorm,
+)
 
 Method = str | Callable[..., object] | None
 
@@ -76,7 +82,7 @@ def _by_name_if_bound(module: torch.nn.Module, method: Method) -> Method:
 
 
 class _ModuleTarget(Target):
-    def __init__(self, module: torch.nn.Module, method: Method) -> None:
+    def __init__(self, module: torch.nn.Module, method: Method, is_layer: bool = False) -> None:
         self.source = module
         self.method = method = _by_name_if_bound(module, method)
         suffix = method if isinstance(method, str) else getattr(method, "__name__", "")
@@ -86,7 +92,9 @@ class _ModuleTarget(Target):
         for name, (table, key) in slots_by_name(module.named_modules()).items():
             aliases.setdefault(id(table[key]), []).append(name)
         self._names = [aliases[id(weight.example)] for weight in self._tensors]
-        self._replicas = Replicas(duplicate(module, share_all_tensors=False), self._names)
+        # Equal layers share one target, so it must not follow the variables of the first of them.
+        template = duplicate(module, share_all_tensors=False, fix_closures=is_layer)
+        self._replicas = Replicas(template, self._names)
         self._has_attention = any(
             isinstance(p, torch.nn.MultiheadAttention) for p in module.modules()
         )
@@ -161,9 +169,14 @@ class Trainable(_ModuleTarget):
     """
 
     def __init__(
-        self, module: torch.nn.Module, method: Method, frozen_as_bits: bool = False
+        self,
+        module: torch.nn.Module,
+        method: Method,
+        is_layer: bool = False,
+        frozen_as_bits: bool = False,
     ) -> None:
-        super().__init__(module, method)
+        super().__init__(module, method, is_layer)
+        self._is_layer, self.frozen_as_bits = is_layer, frozen_as_bits
         self._originals = {id(weight.example): weight.name for weight in self._tensors}
         self._persistent = set(module.state_dict(keep_vars=True))
         # Detached, an example keeps its dtype when the user casts the module.
@@ -189,6 +202,21 @@ class Trainable(_ModuleTarget):
                 "JAX does not fill .grad. Use register_hook, or do its work in the optimizer.",
                 stacklevel=4,
             )
+
+    def note_vmap(self, row_shapes: Sequence[tuple[int, ...]]) -> None:
+        # Rows that are whole batches are a fair use of `wrap_module`. Equinox's are examples.
+        if not (self._is_layer or any(shape[:1] == (1,) for shape in row_shapes)):
+            return
+        for name, part in self.template.named_modules():
+            if isinstance(part, _BATCH_NORMS) and (part.training or part.running_mean is None):
+                warnings.warn(
+                    f"{self.name}: under vmap, {name or 'the module'} ({type(part).__name__}) "
+                    "takes its statistics from each row alone, so for single examples it is "
+                    "instance norm. Call it on the whole batch: layer(xs) or layer(xs, state), "
+                    "not jax.vmap(layer)(xs).",
+                    stacklevel=1,
+                )
+                return
 
     def as_wrapped(self) -> torch.nn.Module:
         """A module to store, and to wrap later for an equal target."""

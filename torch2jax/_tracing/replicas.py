@@ -127,12 +127,12 @@ def duplicate(
     return clone
 
 
-def _substituted(value: Any, tensors: dict[int, Any]) -> Any:
+def substituted(value: Any, tensors: dict[int, Any]) -> Any:
     """`value` with tensors replaced by id, in nested plain containers. Unchanged, it is itself."""
     if type(value) not in (dict, list, tuple):
         return tensors.get(id(value), value)
     old = list(value.values()) if isinstance(value, dict) else value
-    new = [_substituted(item, tensors) for item in old]
+    new = [substituted(item, tensors) for item in old]
     if all(map(operator.is_, old, new)):
         return value
     return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
@@ -184,7 +184,7 @@ class Replica:
             (vars(part), name, value)
             for part in module.modules()
             for name, value in vars(part).items()
-            if id(value) not in self.registries and _substituted(value, marked) is not value
+            if id(value) not in self.registries and substituted(value, marked) is not value
         ]
         self._unload = [(table, key, table[key]) for table, key, _ in self._slots] + self._aliases
         self._undo: list[Callable[[], None]] = []
@@ -207,7 +207,7 @@ class Replica:
         if self._aliases:
             by_id = dict(zip(map(id, self._placeholders), tensors, strict=True))
             for attributes, name, value in self._aliases:
-                attributes[name] = _substituted(value, by_id)
+                attributes[name] = substituted(value, by_id)
         self._loaded = self._snapshot.contents()
         self._versions = list(map(torch_private.version, self._plain_tensors))
 
