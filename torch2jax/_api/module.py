@@ -14,7 +14,7 @@ from torch2jax._api.wrapper import Wrapper
 from torch2jax._jax import jax_private
 from torch2jax._options import Options
 from torch2jax._tracing import convert
-from torch2jax._tracing.arguments import Call, as_operand, flatten_call
+from torch2jax._tracing.arguments import Call, Operand, as_operand, flatten_call
 from torch2jax._tracing.calling import Weight
 from torch2jax._tracing.module_targets import Method, Trainable, weights_of
 
@@ -68,14 +68,12 @@ class Apply(Wrapper):
     ) -> Call:
         return flatten_call(self._weights(params, state), args, kwargs, rng)
 
-    def _weights(
-        self, params: Mapping[str, object], state: Mapping[str, object]
-    ) -> list[jax.Array]:
+    def _weights(self, params: Mapping[str, object], state: Mapping[str, object]) -> list[Operand]:
         values = _in_order(self._target.name, self._target.weights, params, state)
         operands = [v if isinstance(v, jax.Array) else as_operand(v, "a weight") for v in values]
         for index, hook in self._hooks.items():
-            if isinstance(operands[index], jax.core.Tracer):
-                operands[index] = hook(operands[index])
+            if isinstance(weight := operands[index], jax.core.Tracer):
+                operands[index] = hook(weight)
         return operands
 
     def __reduce__(self) -> tuple[object, ...]:

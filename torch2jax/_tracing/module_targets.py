@@ -82,6 +82,8 @@ def _by_name_if_bound(module: torch.nn.Module, method: Method) -> Method:
 
 
 class _ModuleTarget(Target):
+    source: torch.nn.Module
+
     def __init__(self, module: torch.nn.Module, method: Method, is_layer: bool = False) -> None:
         self.source = module
         self.method = method = _by_name_if_bound(module, method)

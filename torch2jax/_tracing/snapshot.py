@@ -119,8 +119,10 @@ def lost_state(changes: Sequence[Change], weight_ids: set[int]) -> Iterator[str]
         if table.part is not None and (key == "training" or is_recomputed(table.part, str(key))):
             continue
         nearby = [shape for path, shape in caches if path.startswith(table.path)]
-        appended = key is None and isinstance(new, list | collections.deque) and new is table.live
-        if (appended and len(new) > len(table.pristine)) or _is_state(old, new, nearby, weight_ids):
+        is_sequence = key is None and isinstance(table.live, list | collections.deque)
+        if (is_sequence and len(table.live) > len(table.pristine)) or _is_state(
+            old, new, nearby, weight_ids
+        ):
             yield change.name
 
 
