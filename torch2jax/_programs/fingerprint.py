@@ -47,7 +47,9 @@ def _parts(item: object) -> Sequence[object]:
         methods = [getattr(item, name, None) for name in ("__call__", "forward", "backward")]
         own = {} if _is_installed(sys.modules.get(item.__module__)) else dict(vars(item))
         return [item.__module__, item.__qualname__, *methods, *item.__bases__, own]
-    if isinstance(item, types.ModuleType | types.BuiltinFunctionType | types.MethodDescriptorType):
+    if isinstance(item, types.ModuleType):  # `torch.classes` invents any attribute it is asked for.
+        return [item.__name__]
+    if isinstance(item, types.BuiltinFunctionType | types.MethodDescriptorType):
         return [item.__name__, getattr(item, "__self__", None)]
     if isinstance(item, list | tuple):
         return [len(item), *item[:_MOST_OBJECTS]]
