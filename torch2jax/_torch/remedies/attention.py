@@ -1,5 +1,7 @@
 """Attention from elementary operators, for derivatives beyond the first."""
 
+from typing import Any
+
 import torch
 
 from torch2jax._torch import torch_private
@@ -39,7 +41,22 @@ def _attention(
         return torch_private.math_attention(query, key, value, mask, 0.0, causal, **options)[0]
 
 
+def _attention_on_gpu(
+    original: Operator, query: torch.Tensor, *args: Any, **options: Any
+) -> torch.Tensor:
+    if query.is_cpu:
+        return original(query, *args, **options)
+    return _attention(original, query, *args, **options)
+
+
 ROWS = (
+    Remedy(
+        "scaled_dot_product_attention",
+        When.BATCHED_DERIVATIVE,
+        _attention_on_gpu,
+        "The backwards of CUDA's fused kernels have no batching rule, and one fails under vmap.",
+        issue="https://github.com/pytorch/pytorch/pull/176265",
+    ),
     Remedy(
         "scaled_dot_product_attention",
         When.HIGHER_ORDER,
