@@ -13,6 +13,7 @@ from torch2jax._programs.fingerprint import fingerprint
 from torch2jax._programs.program import Indices, Program, Run, Spec, Tensors
 from torch2jax._programs.records import FunctionTraits
 from torch2jax._torch import randomness, thread_state, torch_private
+from torch2jax._torch.late_overflow import Counters
 from torch2jax._torch.row_draws import RowDraws, noting_layouts
 from torch2jax._torch.tensors import unwrap
 from torch2jax._torch.transform_watch import TransformWatch
@@ -91,7 +92,8 @@ class UserFunction(Program):
             randomness.current().seed([] if run.vmapped else run.attempt.device.read(unwrap(key)))
         results = self.call_user_code(self.flat.call, run, tensors, key)
         device = run.attempt.device.torch_device
-        return [self.conform(i, value, device, run.leading) for i, value in enumerate(results)]
+        late = None if run.attempt.first_run else run.attempt.device.late_counters
+        return [self.conform(i, y, device, run.leading, late) for i, y in enumerate(results)]
 
     def call_user_code(
         self,
@@ -140,7 +142,12 @@ class UserFunction(Program):
         return arguments
 
     def conform(
-        self, index: int, value: object, device: torch.device, leading: tuple[int, ...] = ()
+        self,
+        index: int,
+        value: object,
+        device: torch.device,
+        leading: tuple[int, ...] = (),
+        late: Counters | None = None,
     ) -> torch.Tensor:
         """A result as JAX expects it, or an error: `copy_` would broadcast and cast anything."""
         spec = self.outputs[index]
@@ -162,7 +169,10 @@ class UserFunction(Program):
                     "JAX needs dtypes that do not depend on values: cast the result with .to()."
                 )
                 raise mismatch(spec.name, "dtype", value.dtype, spec.dtype, declared, remedy)
-            if complaint := _dtypes.overflow(unwrap(value), spec.dtype):
+            is_counter = index >= len(self.outputs) - len(self.updated_inputs) and not spec.shape
+            if late is not None and is_counter and value.dtype == torch.int64:
+                late.append((f"{spec.name} of {self.name}", unwrap(value)))
+            elif complaint := _dtypes.overflow(unwrap(value), spec.dtype):
                 raise BridgeError(f"{spec.name} {complaint}")
             value = value.to(spec.dtype)
         return value

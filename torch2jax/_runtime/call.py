@@ -22,7 +22,7 @@ def run_call(
 ) -> None:
     """Run `program` from the operands in `buffers` to the results in them."""
     locks = thread_state.locks_for(program.function.options.lock)
-    if program.function.seeded or program.finds_shapes:
+    if device.generator_locks and conditions.uses_generator(program):
         locks += device.generator_locks
     search = StrategySearch(program, device)
     device.prepare_for_lock()
@@ -61,6 +61,7 @@ def _attempt(program: Program, buffers: Buffers, attempt: Attempt, undo: thread_
     guard.check_writes()
     conditions.verify(program, attempt, draws)
     guard.check_nothing_kept()
+    attempt.device.finish()
 
 
 def _unwind(error: BaseException, callers_error: BaseException | None, keep_frames: bool) -> None:

@@ -8,6 +8,12 @@ from torch2jax._torch.thread_state import Undo
 from torch2jax._torch.transform_watch import StrategyCannotWork
 
 
+def uses_generator(program: Program) -> bool:
+    """Whether a run seeds the device's generator, watches it, or is known to draw from it."""
+    function = program.function
+    return function.seeded or program.finds_shapes or not program.is_plain or program.seen_to_draw
+
+
 def apply(undo: Undo, program: Program, attempt: Attempt) -> randomness.Draws | None:
     """Set that state, on a thread that is neutral. Returns what follows the random draws."""
     function, strategy, hooks = program.function, attempt.strategy, attempt.hooks

@@ -1,26 +1,38 @@
 """The device of a call, as an object. No other code asks whether it is on CUDA."""
 
+import collections
+import contextlib
 import functools
 import os
 import pathlib
+import sys
+import threading
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch2jax import _native
 from torch2jax._errors import BridgeError
-from torch2jax._torch.thread_state import PROCESS_LOCK, Lock, Undo
+from torch2jax._torch import late_overflow, torch_private
+from torch2jax._torch.device_asserts import CheckOnCpuFirst
+from torch2jax._torch.tensors import as_integers, is_plain
+from torch2jax._torch.thread_state import Lock, Undo
 
 
 class Device:
     """The CPU, where XLA has finished with the operands before a call begins."""
 
     torch_device = torch.device("cpu")
-    # What a seeded call holds while it borrows `generator`.
+    # What a call holds while it seeds, watches or draws from `generator`.
     generator_locks: tuple[Lock, ...] = ()
     # The generator of operators that cannot be given one.
     generator: torch.Generator | None = None
     # Whether a result that is computed in XLA's buffer saves time.
     copies_are_costly = True
+    # The counters whose range `finish` will check, or None if that must be done at once.
+    late_counters: late_overflow.Counters | None = None
+    # The serial in every row of the call's tape token, where the host knows it without reading.
+    known_serial: int | None = None
 
     def __init__(self, ordinal: int = 0) -> None:
         self.ordinal = ordinal  # XLA's number, which tells several CPU devices apart.
@@ -33,6 +45,20 @@ class Device:
 
     def make_default(self) -> None:
         """Have new tensors land here, until the thread's state is restored."""
+
+    def note_token(self, serial: int) -> None:
+        """The attempt has made a tape token."""
+
+    def finish(self) -> None:
+        """The attempt has succeeded."""
+
+    def surviving_bad_values(self) -> Lock:
+        """A context in which a bad index raises an error that the process can survive."""
+        return contextlib.nullcontext()
+
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The values that a frozen module's tensor has now, on this device."""
+        return tensor.detach().to(self.torch_device)
 
     def read(self, tensor: torch.Tensor) -> list[int]:
         """The values of a small vector of integers."""
@@ -49,7 +75,6 @@ class Device:
 class Cuda(Device):
     """A GPU. Torch stays on its default stream, because KeOps launches on the NULL stream."""
 
-    generator_locks = (PROCESS_LOCK,)
     copies_are_costly = False
 
     def __init__(
@@ -66,24 +91,32 @@ class Cuda(Device):
         torch.cuda.init()
         self.torch_device = torch.device("cuda", ordinal)
         self.generator = torch.cuda.default_generators[ordinal]
-        self._one_of_many = one_of_many
+        self.generator_locks = (_GENERATOR_LOCKS.setdefault(ordinal, threading.RLock()),)
+        self.serials: set[int] = set()  # Of the tokens that the attempt has made.
+        # A GPU of another process needs neither this one's lock nor its GIL.
+        self._one_of_many = one_of_many and torch.cuda.device_count() > 1
+        self._default = torch.cuda.default_stream(ordinal)
         self._xla = None
         if xla_stream is not None:
-            self._xla = torch.cuda.ExternalStream(xla_stream, self.torch_device)
+            self._xla = torch.cuda.ExternalStream(xla_stream, ordinal)
 
     def prepare_for_lock(self) -> None:
-        # XLA's stream may be waiting for a collective. A call that blocked on it with the lock held
-        # would stop the other GPUs from ever joining.
-        if self._one_of_many and self._xla:
-            self._xla.synchronize()
+        late_overflow.raise_what_has_arrived()
+        # A collective ends only once every GPU has joined it, and the others may first need the
+        # lock or the GIL. So none may be under way when the function waits for the GPU with those
+        # held, as KeOps does. XLA has other streams for collectives, hence the whole device.
+        if self._one_of_many:
+            torch.cuda.synchronize(self.ordinal)
 
     def enter(self, undo: Undo) -> None:
-        default = torch.cuda.default_stream(self.torch_device)
-        callers = torch.cuda.current_stream(self.torch_device)
+        self.serials, self.late_counters = set(), []
+        default, callers = self._default, torch.cuda.current_stream(self.ordinal)
         undo.append(functools.partial(torch.cuda.set_device, torch.cuda.current_device()))
         undo.append(functools.partial(torch.cuda.set_stream, callers))
         torch.cuda.set_device(self.ordinal)
         torch.cuda.set_stream(default)
+        # The operands are XLA's, and the weights of a frozen module may be the caller's. Both may
+        # overwrite those afterwards, so the wait is mutual, also if the function raises.
         for other in (callers, self._xla):
             if other is not None and other != default:
                 undo.append(functools.partial(other.wait_stream, default))
@@ -91,12 +124,45 @@ class Cuda(Device):
 
     def make_default(self) -> None:
         self.torch_device.__enter__()
+        # A backward that the function starts would run on autograd's thread for this GPU. There a
+        # nested call would not be refused, and would wait for ever for this call's lock.
+        torch.autograd.set_multithreading_enabled(False)
+
+    def note_token(self, serial: int) -> None:
+        self.serials.add(serial)
+
+    def finish(self) -> None:
+        if self.late_counters:
+            late_overflow.check_later(self.late_counters, self._default)
+
+    def surviving_bad_values(self) -> Lock:
+        return CheckOnCpuFirst()
+
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not (tensor.is_cpu and is_plain(tensor)):
+            return super().fetch(tensor)
+        # An upload makes the host wait, so it is repeated only when the values have changed. The
+        # version counter would not do: it misses writes through `.data`.
+        with torch_private.outside_transforms():
+            source = tensor.detach()
+            checksum = _native.checksum(as_integers(source), sys.maxsize)
+            mark = (checksum, source.shape, source.dtype)
+            found, copy = _UPLOADS[self.ordinal].get(tensor, (None, source))
+            if found != (mark, torch_private.version(copy)):
+                copy = source.to(self.torch_device, copy=True)
+                _UPLOADS[self.ordinal][tensor] = (mark, torch_private.version(copy)), copy
+        return copy.detach()
 
     def checksum(self, tensor: torch.Tensor, most_bytes: int) -> int:
         return 0  # Reading one would make the host wait for the device.
 
     def default_tape_bytes(self) -> int:
-        return _free_gpu_memory(self.torch_device) // 2
+        return _free_gpu_memory(self.ordinal) // 2
+
+
+# Each GPU has one generator, which a call seeds and puts back.
+_GENERATOR_LOCKS: dict[int, Lock] = {}
+_UPLOADS: dict[int, WeakIdKeyDictionary] = collections.defaultdict(WeakIdKeyDictionary)
 
 
 def device_for(device: torch.device) -> Device:
@@ -116,5 +182,5 @@ def _host_memory() -> int:
 
 
 @functools.cache
-def _free_gpu_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+def _free_gpu_memory(ordinal: int) -> int:
+    return torch.cuda.mem_get_info(ordinal)[0] + torch.cuda.memory_reserved(ordinal)

@@ -89,6 +89,9 @@ class Draws:
         _thread.draws = self
         if self._on_device and (self._seeded or self.refusal):
             undo.append(functools.partial(self._put_back, self._on_device.get_state()))
+            # cuDNN's recurrent layers keep a dropout state of their own, and take a new one from
+            # the generator only after that was set. Otherwise their draws would go unnoticed.
+            self._on_device.set_offset(self._offset)
         if self._seeded or for_rows:
             _THREADS_OWN_GENERATOR.hold(undo)
         _kernels.switch(True)

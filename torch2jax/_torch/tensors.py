@@ -48,10 +48,10 @@ def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
     if not left.numel():
         return True
     with torch_private.outside_transforms():
-        return torch.equal(_as_integers(left), _as_integers(right))
+        return torch.equal(as_integers(left), as_integers(right))
 
 
-def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
     return flat.as_strided(flat.shape, (1,)).view(kinds.get(flat.itemsize, torch.int64))

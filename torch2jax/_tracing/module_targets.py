@@ -17,6 +17,7 @@ from torch2jax._programs import audit
 from torch2jax._programs.program import Run, Tensors
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private
+from torch2jax._torch.devices import Device
 from torch2jax._torch.patches import NO_ATTENTION_FAST_PATH
 from torch2jax._torch.tensors import same_bits, unwrap
 from torch2jax._tracing import snapshot, trees
@@ -331,10 +332,7 @@ class Frozen(_ModuleTarget):
     def __call__(
         self, weights: Tensors, args: Any, kwargs: Any, run: Run | None
     ) -> tuple[Any, Tensors]:
-        device, modes = (
-            run.attempt.device.torch_device if run else torch.device("cpu"),
-            self.variant,
-        )
+        device, modes = run.attempt.device if run else Device(), self.variant
         own = [table[key] for table, key in (self._slots[w.name] for w in self._tensors)]
         copied = self._copied.get(modes)
         if copied is None:
@@ -357,9 +355,9 @@ class Frozen(_ModuleTarget):
         return torch_private.version(lent) > 0 or not same_bits(own, lent.to(own.device))
 
 
-def _lend(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:
+def _lend(tensor: torch.Tensor, device: Device, copy: bool) -> torch.Tensor:
     if copy:
-        return tensor.detach().to(device).clone()
+        return device.fetch(tensor).clone()
     # As a parameter, the tape does not count it among what a graph costs.
     with torch_private.outside_transforms():
-        return torch.nn.Parameter(tensor.detach().to(device), requires_grad=False)
+        return torch.nn.Parameter(device.fetch(tensor), requires_grad=False)

@@ -55,7 +55,8 @@ class _ShapeRun(Derived):
         randomness.current().seed([])
         if not self.sees_values:
             tensors = torch_private.as_fakes(tensors)
-        found = self._function.call_user_code(self._caller.describe, run, tensors)
+        with run.attempt.device.surviving_bad_values():
+            found = self._function.call_user_code(self._caller.describe, run, tensors)
         self.findings = Findings(*found)
         return []
 
