@@ -32,6 +32,7 @@ struct Call {
   int32_t ordinal;
   void* stream;
   int64_t run;
+  uint64_t site;  // See `_runtime/pairing.py`.
   ffi::RemainingArgs args;
   ffi::RemainingRets rets;
 };
@@ -48,7 +49,7 @@ void Run(py::handle runner, const Call& call) {
   } lent{py::cast(buffers, py::return_value_policy::copy)};
   const py::object stream =
       buffers.OnCpu() ? py::object(py::none()) : py::int_(reinterpret_cast<uintptr_t>(call.stream));
-  runner.attr("run")(lent.buffers, call.ordinal, stream);
+  runner.attr("run")(lent.buffers, call.ordinal, stream, call.run, call.site);
 }
 
 ffi::Error Failure(std::string_view name, const std::string& problem) {
@@ -114,13 +115,13 @@ ffi::Error Handle(const Call& call, uint64_t id, std::string_view name, bool may
 }
 
 ffi::Error OnCpu(int32_t ordinal, ffi::RunId run, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                 uint64_t id, std::string_view name, bool may_move) {
-  return Handle({{kDLCPU, 0}, ordinal, nullptr, run.run_id, args, rets}, id, name, may_move);
+                 uint64_t id, std::string_view name, bool may_move, uint64_t site) {
+  return Handle({{kDLCPU, 0}, ordinal, nullptr, run.run_id, site, args, rets}, id, name, may_move);
 }
 
 ffi::Error OnCuda(void* stream, int32_t ordinal, ffi::RunId run, ffi::RemainingArgs args,
-                  ffi::RemainingRets rets, uint64_t id, std::string_view name, bool) {
-  return Handle({{kDLCUDA, ordinal}, ordinal, stream, run.run_id, args, rets}, id, name, false);
+                  ffi::RemainingRets rets, uint64_t id, std::string_view name, bool, uint64_t site) {
+  return Handle({{kDLCUDA, ordinal}, ordinal, stream, run.run_id, site, args, rets}, id, name, false);
 }
 
 template <typename Binding>
@@ -132,7 +133,8 @@ auto WithOperands(Binding&& binding) {
       .RemainingRets()
       .template Attr<uint64_t>("id")
       .template Attr<std::string_view>("name")
-      .template Attr<bool>("may_move");
+      .template Attr<bool>("may_move")
+      .template Attr<uint64_t>("site");
 }
 
 // Neither has the command-buffer trait: a replayed graph would skip Python.

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from torch2jax import _native, _settings
 from torch2jax._jax import jax_private, sharding
 from torch2jax._programs.batching import Shared
 from torch2jax._programs.program import Program
+from torch2jax._runtime import pairing
 from torch2jax._runtime.runner import Runner, connect_handler
 from torch2jax._torch.devices import Cuda
 from torch2jax._torch.thread_state import Switch
@@ -52,6 +54,9 @@ def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
     # Calls that take turns anyway lose nothing by sharing a thread.
     has_worker = "worker_thread" not in _settings.DISABLED
     attributes["may_move"] = np.bool_(has_worker and program.function.options.lock is True)
+    is_one_gpu = _is_cuda(module) and devices == 1
+    site = _pair_with_forward(module, program, operands) if is_one_gpu else 0
+    attributes["site"] = np.uint64(site)
     if can_split and (program.rows or program.may_draw):
 
         def call(results: Any, operands: Sequence[Any]) -> Sequence[Any]:
@@ -64,8 +69,38 @@ def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
         return mlir.lower_fun(split)(ctx, *operands)
     # A function may draw on data that tracing did not see, so XLA must never merge plain calls.
     unseeded = not (program.function.seeded or program.differentiates)
-    rule = jax.ffi.ffi_lowering(TARGET, has_side_effect=unseeded and not partitioned)
+    is_pinned = bool(site) or (unseeded and not partitioned)
+    rule = jax.ffi.ffi_lowering(TARGET, has_side_effect=is_pinned)
     return rule(ctx, *operands, **attributes)
+
+
+def _is_cuda(module: mlir.ModuleContext) -> bool:
+    return "cuda" in module.platforms
+
+
+def _pair_with_forward(
+    module: mlir.ModuleContext, program: Program, operands: Sequence[ir.Value]
+) -> int:
+    """The site that a backward now shares with its forward, or 0: see `_runtime/pairing.py`."""
+    tokens = pairing.tokens(program)
+    if len(tokens) != 1 or program.records or module.lowering_parameters.for_export:
+        return 0
+    forward = operands[tokens[0]].owner
+    if isinstance(forward, ir.Block) or forward.operation.block != ir.InsertionPoint.current.block:
+        return 0
+    attributes = forward.attributes
+    is_custom_call = "call_target_name" in attributes
+    if not is_custom_call or ir.StringAttr(attributes["call_target_name"]).value != TARGET:
+        return 0
+    config = ir.DictAttr(attributes["mhlo.backend_config"])
+    given = {config[index].name: config[index].attr for index in range(len(config))}
+    if ir.IntegerAttr(given["site"]).value:  # It has a backward already.
+        return 0
+    site = len(module.host_callbacks)  # Each call adds its runner to these.
+    given["site"] = mlir.ir_attribute(np.uint64(site))
+    attributes["mhlo.backend_config"] = ir.DictAttr.get(given)
+    attributes["has_side_effect"] = ir.BoolAttr.get(True)
+    return site
 
 
 def _keep_alive(module: Any, runner: Runner) -> None:
@@ -74,7 +109,7 @@ def _keep_alive(module: Any, runner: Runner) -> None:
     if module.lowering_parameters.for_export:
         runner.program.function.exported.append(runner)
         return
-    if "cuda" in module.platforms:
+    if _is_cuda(module):
         Cuda(0)  # The handler could only say that it failed to make a tensor.
     # The executable now owns the runner, and on the CPU reports errors where it is called.
     module.add_host_callback(runner)

@@ -112,6 +112,7 @@ def shrink(device: torch.device, nbytes: int) -> None:
 
 
 def blank_token(run: Run) -> torch.Tensor:
+    run.attempt.device.note_token(0)
     return torch.zeros((*run.rows, 2), dtype=torch.int32, device=run.attempt.device.torch_device)
 
 
@@ -133,6 +134,8 @@ def _token(serial: int, rows: Indices, device: Device) -> torch.Tensor:
 
 
 def serial_of(token: torch.Tensor, device: Device) -> int:
+    if device.known_serial is not None:
+        return device.known_serial
     return device.read(token if token.dim() == 1 else token.flatten()[:2])[0]
 
 
@@ -169,6 +172,7 @@ class Tape:
             self._sizes[len(graph.nodes)] = nbytes
         self._last_size = nbytes
         self._last_serial = serial = serial or next(self._counter) % _SERIALS + 1
+        device.note_token(serial)
         if nbytes <= (room := limit(device)):
             leaves = dict(zip(graph.wrt, graph.leaves, strict=True))
             notes = [p.note_for_tape(leaves, bool(graph.custom_nodes)) for p in attempt.plugins]
@@ -198,7 +202,8 @@ class Tape:
             usable = all(verdicts) and entry.made_for == _circumstances(run)
             if not (usable and token.shape[:-1] == rows):
                 return None
-            if rows and not torch.equal(token, _token(serial, rows, attempt.device)):
+            may_differ = rows and attempt.device.known_serial is None
+            if may_differ and not torch.equal(token, _token(serial, rows, attempt.device)):
                 return None
         attempt.used_tape = True
         return entry.graph

@@ -11,7 +11,7 @@ import torch
 
 from torch2jax import _errors, _native
 from torch2jax._programs.program import Derived, Program
-from torch2jax._runtime import native_path, shutdown
+from torch2jax._runtime import native_path, pairing, shutdown
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._runtime.call import Optimizer, run_call
 from torch2jax._torch import thread_state, torch_private
@@ -37,9 +37,16 @@ class Runner:
     def __call__(self) -> None:
         """JAX keeps only callables alive with an executable. It never calls this one."""
 
-    def run(self, buffers: Buffers, ordinal: int, stream: int | None) -> None:
-        device = Device(ordinal) if stream is None else Cuda(ordinal, stream, self._many_devices)
-        run_call(self.program, buffers, device, self._optimizers)
+    def run(self, buffers: Buffers, ordinal: int, stream: int | None, run: int, site: int) -> None:
+        if stream is None:
+            run_call(self.program, buffers, Device(ordinal), self._optimizers)
+        else:
+            gpu, is_forward = Cuda(ordinal, stream, self._many_devices), self.program.records
+            if site and not is_forward:
+                gpu.known_serial = pairing.begin_backward((run, ordinal, site))
+            run_call(self.program, buffers, gpu, self._optimizers)
+            if site and is_forward:
+                pairing.end_forward((run, ordinal, site), self.program, gpu.serials)
         if not self._has_run:
             self.native_call, self._has_run = native_path.native_call_for(self.program), True
 
