@@ -29,6 +29,13 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("MiniLM step", partial(w.training_step, w.minilm), TORCH, 1.05),
     ("KeOps step", w.keops_loss, TORCH, 1.05),
     ("vmap(grad), 1,024 rows", w.gradient_per_row, TORCH, 1.5),
+    ("vmap(grad), MLP, dropout", partial(w.gradient_per_example, w.mlp_with_dropout), TORCH, 3),
+    (
+        "vmap(grad), encoder, dropout",
+        partial(w.gradient_per_example, w.layer_with_dropout),
+        TORCH,
+        3,
+    ),
     ("HVP, loss in torch", partial(w.hessian_product, loss_in_torch=True), TORCH, 1.3),
     ("HVP, loss in JAX", partial(w.hessian_product, loss_in_torch=False), TORCH, 1.3),
     ("vmap(grad), 1,024 rows, looped", w.gradient_per_row_looped, TORCH, None),

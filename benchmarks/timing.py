@@ -27,6 +27,7 @@ class Work:
 
     contenders: dict[str, Callable[[], Any]]
     calls: int = 1
+    compared: bool = True  # Whether the contenders' results must agree.
 
 
 @dataclasses.dataclass
@@ -67,7 +68,7 @@ class _Contender:
     """Lives in a process of its own."""
 
     @classmethod
-    def prepare(cls, make: Callable[[], Work], name: str) -> tuple[list[str], np.ndarray]:
+    def prepare(cls, make: Callable[[], Work], name: str) -> tuple[list[str], np.ndarray | None]:
         """Returns the names of all contenders, and this one's result."""
         warnings.filterwarnings("ignore", module="wrap_torch2jax|torch")
         jax.config.update("jax_default_matmul_precision", "highest")
@@ -79,7 +80,7 @@ class _Contender:
         result = _numbers(cls.run())
         cls.repeats = 1
         cls.repeats = max(1, int(_SAMPLE_SECONDS / cls.calls / min(cls.take_turn())))
-        return list(work.contenders), result
+        return list(work.contenders), result if work.compared else None
 
     @classmethod
     def take_turn(cls) -> list[float]:
@@ -111,6 +112,8 @@ def measure(make: Callable[[], Work], seconds: float) -> dict[str, list[float]]:
         for name in filter(OURS.__ne__, names):
             processes[name] = start()
             _, result = processes[name].submit(_Contender.prepare, make, name).result()
+            if expected is None:
+                continue
             error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
             if not error < 1e-3:
                 raise AssertionError(f"{name} differs from {OURS} by {error:.1e}")

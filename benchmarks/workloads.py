@@ -181,6 +181,38 @@ def gradient_per_row_looped() -> Work:
     return Work({**work.contenders, **_jitted(looped, _per_row, *work.contenders[OURS].args)})
 
 
+def mlp_with_dropout() -> tuple[nn.Module, jax.Array]:
+    hidden = [layer for n in (64, 128) for layer in (nn.Linear(n, 128), nn.Tanh(), nn.Dropout(0.1))]
+    return nn.Sequential(*hidden, nn.Linear(128, 10)).to(DEVICE), normal(256, 64)
+
+
+def layer_with_dropout() -> tuple[nn.Module, jax.Array]:
+    layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.1, batch_first=True)
+    return layer.to(DEVICE), normal(256, 1, 16, 64)
+
+
+def gradient_per_example(make: Callable[[], tuple[nn.Module, jax.Array]]) -> Work:
+    """Each row has a key of its own. Plain torch draws other masks, so results are not compared."""
+    net, xs = make()
+    apply, params, state = wrap_module(net)
+    keys = jax.random.split(jax.random.key(0), len(xs))
+    gradient = jax.grad(lambda params, x, key: loss(apply(params, state, x, rng=key)[0]))
+    ours = jax.jit(jax.vmap(gradient, (None, 0, 0)))
+    first = jax.tree.map(lambda rows: rows[0], ours(params, xs, keys))
+    for name, alone in gradient(params, xs[0], keys[0]).items():
+        np.testing.assert_allclose(first[name], alone, atol=1e-4)
+
+    plain = torch.func.grad(lambda weights, x: loss(torch.func.functional_call(net, weights, x)))
+    batched = torch.vmap(plain, (None, 0), randomness="different")
+    return Work(
+        {
+            OURS: functools.partial(ours, params, xs, keys),
+            TORCH: functools.partial(batched, *tree_j2t((params, xs))),
+        },
+        compared=False,
+    )
+
+
 class _WithLoss(nn.Sequential):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return loss(super().forward(x))

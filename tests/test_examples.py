@@ -18,6 +18,7 @@ from support import assert_close, tensor
 EXAMPLES = Path(__file__).parents[1] / "examples"
 NEEDS = {
     "data_parallel": ["optax"],
+    "dp_sgd": ["optax"],
     "finetune_transformer": ["optax", "transformers"],
     "inside_equinox": ["optax", "equinox"],
     "inside_flax": ["optax", "flax"],
@@ -71,6 +72,14 @@ def test_the_index_and_these_tests_cover_every_example():
     names = sorted(path.stem for path in EXAMPLES.glob("*.py"))
     index = (EXAMPLES / "README.md").read_text()
     assert sorted(re.findall(r"python examples/(\w+)\.py", index)) == names == sorted(NEEDS)
+
+
+@pytest.mark.slow
+def test_dp_sgd_learns_unless_the_noise_drowns_the_gradients(tmp_path):
+    accuracies = [
+        float(run("dp_sgd", "--noise", noise, cwd=tmp_path).split()[-1]) for noise in (1, 1e4)
+    ]
+    assert accuracies[0] > 0.95 > accuracies[1]
 
 
 @pytest.mark.slow

@@ -115,6 +115,17 @@ class Plain:
             return self._jacobian() @ tangent
         return pushed
 
+    def contradicts_itself(self):
+        """Whether torch's second backward is unlike its first, or its Hessian is not symmetric."""
+        tangents, cotangent = self.reference.tangents, self.reference.cotangents[0]
+        leaf, gradient = self._recorded_pull(0)
+        pairs = [
+            (cotangent @ _grad(gradient, [leaf], tangents[0]).numpy(), self.pull(0) @ tangents[0]),
+            (self.hessian_product(0, 0) @ tangents[1], self.hessian_product(0, 1) @ tangents[0]),
+        ]
+        tolerance = self.reference.case.eps**0.5
+        return not all(np.isclose(left, right, tolerance, tolerance) for left, right in pairs)
+
     @_remembered
     def _jacobian(self):
         rows = [_grad(self.y, self.x, seed) for seed in np.eye(self.reference.outputs)]

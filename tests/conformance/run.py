@@ -72,7 +72,11 @@ def _carry(carrier):
     groups = [tasks]
     if 0 < len(carrier.raised) < len(tasks):
         groups = [[t for t in tasks if (t in carrier.raised) == side] for side in (True, False)]
-    elif refusal or ((caught or carrier.looped) and not carrier.raised):
+    elif (
+        refusal
+        or ((caught or carrier.looped) and not carrier.raised)
+        or any(map(_has_stray_nan, tasks, calls[0]))
+    ):
         groups = _apart(tasks)
     if len(groups) > 1:
         yield from itertools.chain.from_iterable(_carry(Pack(group)) for group in groups)
@@ -86,6 +90,11 @@ def _carry(carrier):
                 verdicts = [("wrong", "a result has the wrong shape")]
             verdict, remark = min(verdicts, key=lambda pair: VERDICTS.index(pair[0]))
             yield verdict, remark and f"{task}: {remark}"
+
+
+def _has_stray_nan(task, answer):
+    """Forward mode by pulls sums over all arguments, so one task's NaN would reach the rest."""
+    return not task.case.special and (np.isnan(answer) & np.isfinite(task.plain)).any()
 
 
 def _apart(tasks):

@@ -89,7 +89,11 @@ class Task:
         wrong = ~(agrees | confirmed)
         if wrong.any():
             # With no derivative, and no number from plain torch, there is nothing to compare with.
-            decided = exists | (np.isfinite(plain) & self._survives_rounding(plain))
+            usable = np.isfinite(plain) & self._survives_rounding(plain)
+            # Nor is there if torch's second derivative depends on the order in which it is taken.
+            if self.column.order == 2 and self.case.special and (wrong & usable & ~exists).any():
+                usable &= not self.reference.row((0,) * len(self.masks)).contradicts_itself()
+            decided = exists | usable
             if (wrong & decided).any():
                 return "wrong", wrong & decided
         shared = agrees & exists & ~_close(found, slopes, 1e-3)
@@ -99,11 +103,12 @@ class Task:
 
     def _survives_rounding(self, plain):
         """Next to a pole, the last bit of the input decides plain torch's answer."""
+        factors = [1 + bits * 2**-52 for bits in (4, -3, 7, -11)]  # One for all keeps ties tied.
         try:
-            again = self._expected(lambda row: row.moved(factor=1 + 2**-50))
+            again = [self._expected(lambda row, f=f: row.moved(factor=f)) for f in factors]
         except Exception:
             return True
-        return _close(np.ma.getdata(again), plain, self.case.eps**0.5)
+        return np.all([_close(np.ma.getdata(a), plain, self.case.eps**0.5) for a in again], 0)
 
 
 def _stacked(nested):

@@ -178,6 +178,19 @@ CASES = {
     "mish_": ("mish_", (4,), lambda x: F.mish(x + T([0, 1, -2, 1000]).to(x), inplace=True)),
     "sinc": ("sinc", (8,), at_zero(torch.sinc)),
     "logit": ("logit", (8,), at_zero(lambda x: torch.logit(-x, 1e-2))),
+    "powers of zero": (
+        "pow.Tensor_Tensor",
+        (8,),
+        at_zero(lambda x: x[:, None] ** T([0.0, 3]).to(x)),
+    ),
+    "zero exponent": ("pow.Tensor_Tensor", (8,), at_zero(lambda x: (x.flip(0) ** 2 + 2) ** x)),
+    "transposed convolution": (
+        "convolution",
+        (2, 2, 3),
+        lambda x: F.conv_transpose1d(x, x, stride=3, output_padding=2),
+    ),
+    "complex zero": ("sgn", (2, 3), lambda x: torch.complex(*x * T([0, 1, 1])).abs()),
+    "norm of zeros": ("linalg_vector_norm", (2, 3), lambda x: (x * T([[0], [1]])).norm(3, 1)),
     "prelu": ("_prelu_kernel", (8,), at_zero(lambda x: F.prelu(x, x.new_full((1,), 0.2)))),
     "std": ("std.correction", (2, 3), lambda x: (x * T([[0], [1]])).std(1)),
     "std_mean": (

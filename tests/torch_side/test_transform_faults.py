@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from support import assert_close, normal, tensor
 from torch.autograd.functional import hessian, jacobian
 
-from torch2jax import check, torch2jax
+from torch2jax import FallbackWarning, check, torch2jax
 from torch2jax._torch import remedies
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -119,6 +119,12 @@ FAULTS = {
         lambda source, x: torch.select_scatter(x, source, -1, -2),
         lambda: [normal(0, 2, 3), normal(1, 2, 3, 4)],
     ),
+    "index_fill": Fault(
+        "index_fill.int_Tensor",
+        GRAD_OF_VMAP_OVER_SECOND,
+        lambda value, index: torch.ones(4).double().index_fill(0, index, value),
+        lambda: [normal(1), jnp.array([[0, 2], [1, 3]])],
+    ),
     "max of ties": Fault("max", GRAD_OF_VMAP, torch.max, ties),
     "min of ties": Fault("min", GRAD_OF_VMAP, torch.min, ties),
 }
@@ -174,3 +180,16 @@ def test_three_derivatives_of_det_at_every_rank(size, dtype):
             point, direction
         )
         assert_close(found(point), [laplace(line).deriv(n)(0.0) for n in (1, 2, 3)], 1e-8)
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks the function")
+def test_a_function_of_torchs_that_asks_which_inputs_need_gradients():
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2, allow_retain_graph=True)
+    loss = lambda x, w: F.linear_cross_entropy(x, w, torch.tensor([1, 0, 2]), options=options)
+    xs, w = normal(0, 2, 3, 4), normal(1, 5, 4)
+    leaves = [tensor(xs).requires_grad_(), tensor(w).requires_grad_()]
+    expected = torch.autograd.grad(sum(loss(x, leaves[1]) for x in leaves[0]), leaves)
+    batched = jax.vmap(torch2jax(loss), (0, None))
+    gradient = jax.jit(jax.grad(lambda *args: batched(*args).sum(), (0, 1)))
+    with pytest.warns(FallbackWarning):
+        assert_close([gradient(xs, w) for _ in range(3)], [expected] * 3, 1e-6)

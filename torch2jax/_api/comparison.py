@@ -36,6 +36,8 @@ Values = Sequence[jax.Array | torch.Tensor | np.ndarray]
 # Whether a comparison passed, or None if it was not made, and a remark.
 Outcome = tuple[bool | None, str]
 
+_MOST_MAPPED_ALONE = 3  # Each mapping compiles the batched derivatives again.
+
 
 class Direction(NamedTuple):
     cotangents: Arrays
@@ -194,7 +196,8 @@ class Comparison:
         every = range(len(self.operands) - self.function.seeded)
         arguments = tuple(every[self.function.weights :])
         fixed = tuple(index for index in arguments if index not in self.wrt)
-        mappings = filter(None, dict.fromkeys([arguments, tuple(every), self.wrt, fixed]))
+        alone = [(index,) for index in arguments[:_MOST_MAPPED_ALONE]]
+        mappings = filter(None, dict.fromkeys([arguments, tuple(every), self.wrt, fixed, *alone]))
         outcomes = [outcome_of(functools.partial(compare, mapped), None) for mapped in mappings]
         return min(outcomes, key=lambda outcome: (False, True, None).index(outcome[0]))
 

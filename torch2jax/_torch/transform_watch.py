@@ -10,6 +10,8 @@ from torch2jax._errors import BridgeError
 from torch2jax._torch import tensors
 
 _QUESTIONS = (torch.Tensor.requires_grad, torch.Tensor.grad_fn)
+# These choose their gradients by the answer, and the watch is off while they run.
+_ASK_UNSEEN = ("linear_cross_entropy", "lobpcg")
 # What torch says when a transform is the only reason for an error.
 _TRANSFORMS_FAULT = re.compile(
     r"functorch transform|torch\.func|vmap|[Bb]atching rule|Cannot access (data pointer|storage)"
@@ -51,19 +53,23 @@ class TransformWatch(torch.overrides.TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         self.takes_gradients |= func is torch.autograd.grad
+        kwargs = kwargs or {}
         try:
-            result = func(*args, **(kwargs or {}))
+            if getattr(func, "__name__", "") in _ASK_UNSEEN and kwargs.get("options", True):
+                _refuse_untrue_answer(*args, *kwargs.values())
+            result = func(*args, **kwargs)
             if getattr(func, "__self__", None) in _QUESTIONS and not result:
-                _refuse_untrue_answer(args[0], sys._getframe(1).f_globals.get("__name__", ""))
+                asker = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+                if asker not in ("torch", "torch2jax"):
+                    _refuse_untrue_answer(args[0])
         except (RuntimeError, IndexError, ValueError) as error:
             self._errors.append(error)
             raise
         return result
 
 
-def _refuse_untrue_answer(tensor: torch.Tensor, asker: str) -> None:
+def _refuse_untrue_answer(*values: object) -> None:
     """A transform hides the derivatives that enclose it, so `requires_grad` can be a false no."""
-    if asker.partition(".")[0] not in ("torch", "torch2jax") and (
-        tensors.carries_grad(tensor) and not tensor.requires_grad
-    ):
+    asked = [value for value in values if isinstance(value, torch.Tensor)]
+    if any(tensors.carries_grad(tensor) and not tensor.requires_grad for tensor in asked):
         raise StrategyCannotWork("asks whether a tensor requires grad, which the transform hides")

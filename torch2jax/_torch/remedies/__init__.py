@@ -11,6 +11,7 @@ import torch
 from torch2jax._torch import torch_private
 from torch2jax._torch.remedies import (
     attention,
+    convolutions,
     distances,
     elementwise,
     indexing,
@@ -25,6 +26,7 @@ from torch2jax._torch.remedies.row import Remedy, When
 # Of two rows for one operator, the earlier is called, and gets the later as its original.
 TABLE: tuple[Remedy, ...] = (
     *attention.ROWS,
+    *convolutions.ROWS,
     *distances.ROWS,
     *elementwise.ROWS,
     *indexing.ROWS,

@@ -15,6 +15,7 @@ from torch2jax._torch.remedies.row import (
     where_recorded,
     with_derivatives_of,
 )
+from torch2jax._torch.tensors import carries_grad
 
 
 def _hardsigmoid_backward(original: Operator, grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -60,6 +61,36 @@ def _logaddexp(log_base: float) -> Operator:
         return with_derivatives_of(formula, original(a.detach(), b.detach()))
 
     return replacement
+
+
+def _pow(original: Operator, base: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
+    dtype = torch.result_type(base, exponent)
+    if not dtype.is_floating_point or base.device != exponent.device:
+        return original(base, exponent)
+    base, exponent, is_zero = base.to(dtype), exponent.to(dtype), exponent == 0
+    result = original(torch.where(is_zero & (base == 0), 1, base), exponent)
+    if not (carries_grad(base) and carries_grad(exponent)):
+        return result
+    smooth = is_zero & (base > 0) & base.isfinite()
+    product = exponent.masked_fill(~is_zero, 0) * torch.where(smooth, base, 1).log()
+    return torch.where(smooth, product.exp(), result)
+
+
+def _sgn(original: Operator, x: torch.Tensor) -> torch.Tensor:
+    if not (x.is_complex() and torch.is_grad_enabled()):
+        return original(x)
+    return original(x.masked_fill(x == 0, 1)).masked_fill(x == 0, 0)
+
+
+def _vector_norm(
+    original: Operator, x: torch.Tensor, p: float = 2, *args: object, **kwargs: object
+) -> torch.Tensor:
+    if p in (0, 1, 2, math.inf, -math.inf):
+        return original(x, p, *args, **kwargs)
+    value = original(x.detach(), p, *args, **kwargs)
+    is_zero = original(x.detach(), p, args[0] if args else None, True) == 0
+    formula = original(x.masked_fill(is_zero, 1), p, *args, **kwargs)
+    return with_derivatives_of(formula, value)
 
 
 def _shifted(x: torch.Tensor, by: int, fill: float) -> torch.Tensor:
@@ -130,6 +161,15 @@ ROWS = (
     _row("logaddexp", _logaddexp(1), "^LogaddexpB", _OVERFLOWS, 196704),
     _row("logaddexp2", _logaddexp(math.log(2)), "^Logaddexp2", _OVERFLOWS, 196704),
     _row("sinc", _sinc, "^Sinc", _MASKS, 196703),
+    _row(
+        "pow.Tensor_Tensor",
+        _pow,
+        "^PowBackward1",
+        "Its backward masks the base's gradient where the exponent is zero. That makes a tangent "
+        "of 0 ** 0 NaN, and drops one of the two mixed derivatives.",
+    ),
+    _row("sgn", _sgn, None, f"{_MASKS} The backwards of abs and polar call it."),
+    _row("linalg_vector_norm", _vector_norm, "^LinalgVectorNorm", _MASKS),
     _row("logit", _logit, "^Logit", _MASKS),
     _row("std.correction", like_original(_std), "^StdB", _MASKS),
     _row("std_mean.correction", _std_mean, "^StdMean", _MASKS),

@@ -1,6 +1,6 @@
-"""Operators that pick elements, and whose batching rules keep the value but not the gradient.
+"""Operators that pick elements, and whose batching rules are wrong.
 
-The gradient is wrong only when it is taken of the whole batch, as in `grad(vmap(f))`.
+Most keep the value, and a gradient is wrong only if it is of the whole batch: `grad(vmap(f))`.
 """
 
 import torch
@@ -36,6 +36,15 @@ def _select_scatter(
     return torch.slice_scatter(x, source.to(x.dtype).unsqueeze(dim), dim, index, index + 1)
 
 
+def _index_fill(
+    original: Operator, x: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor
+) -> torch.Tensor:
+    if value.dim():  # Let torch say so.
+        return original(x, dim, index, value)
+    chosen = torch.zeros(x.shape, dtype=torch.bool, device=x.device).index_fill(dim, index, True)
+    return torch.where(chosen, value.to(x), x)
+
+
 def _extreme(name: str, over_axes: Operator) -> Remedy:
     return Remedy(
         name,
@@ -59,6 +68,12 @@ ROWS = (
         _select_scatter,
         "Its batching rule writes the source once for each index along the axis, and the "
         "gradient counts each write.",
+    ),
+    Remedy(
+        "index_fill.int_Tensor",
+        When.BATCHED,
+        _index_fill,
+        "Its batching rule can fill every row with one row's value, or drop the value's gradient.",
     ),
     _extreme("max", torch.amax),
     _extreme("min", torch.amin),
