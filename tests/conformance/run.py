@@ -72,12 +72,12 @@ def _carry(carrier):
     groups = [tasks]
     if 0 < len(carrier.raised) < len(tasks):
         groups = [[t for t in tasks if (t in carrier.raised) == side] for side in (True, False)]
-    elif (
-        refusal
-        or ((caught or carrier.looped) and not carrier.raised)
-        or any(map(_has_stray_nan, tasks, calls[0]))
-    ):
+    elif refusal or ((caught or carrier.looped) and not carrier.raised):
         groups = _apart(tasks)
+    if len(groups) == 1 and not refusal:
+        strays = [t for t, answer in zip(tasks, calls[0], strict=True) if _has_stray_nan(t, answer)]
+        groups = [*([task] for task in strays), [task for task in tasks if task not in strays]]
+        groups = list(filter(None, groups))
     if len(groups) > 1:
         yield from itertools.chain.from_iterable(_carry(Pack(group)) for group in groups)
     elif refusal:
@@ -94,7 +94,7 @@ def _carry(carrier):
 
 def _has_stray_nan(task, answer):
     """Forward mode by pulls sums over all arguments, so one task's NaN would reach the rest."""
-    return not task.case.special and (np.isnan(answer) & np.isfinite(task.plain)).any()
+    return (np.isnan(answer) & np.isfinite(task.plain)).any()
 
 
 def _apart(tasks):
