@@ -39,7 +39,22 @@ def cheap_collections():
     gc.freeze()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="take the CUDA path, simulated")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "rehearsal" and not config.getoption("rehearse")) or None
+
+
+def pytest_configure(config):
+    if config.getoption("rehearse"):
+        config.pluginmanager.import_plugin("rehearsal.plugin")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_only") and (ON_GPU or item.config.getoption("rehearse")):
+        pytest.skip(item.get_closest_marker("cpu_only").args[0])
     if item.get_closest_marker("cuda") and not ON_GPU:
         pytest.skip("needs a GPU that both JAX and torch see")
     for marker in item.iter_markers("needs_optimization"):

@@ -266,6 +266,7 @@ class Rare(nn.Module):
         return x
 
 
+@pytest.mark.cpu_only("a GPU shares even a small input, so there the write changes `state`")
 def test_a_buffer_that_first_changes_later_is_never_lost():
     apply, params, state = wrap_module(Rare())
     apply(params, state, jnp.ones(2))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from modes import PAIRWISE, in_modes
 from support import Counted, assert_close, normal
 from torch import nn
@@ -114,7 +115,11 @@ def arguments(axes):
     return [arg[0] if axis is None else arg for arg, axis in zip((XS, KEYS), axes, strict=True)]
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+LOOPS_ON_A_GPU = pytest.mark.cpu_only("on a GPU, a function that sets the generator loops")
+MARKS = {"fork_rng": LOOPS_ON_A_GPU, "manual_seed": LOOPS_ON_A_GPU}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in OPERATORS])
 def test_a_batch_is_one_call_and_each_row_has_its_own_calls_draw(name):
     f, counted = keyed(OPERATORS[name])
     pull = jax.jit(jax.value_and_grad(lambda x, key: jnp.sin(f(x, key)).sum()))
@@ -136,7 +141,16 @@ def fills_a_view(x):
     return x * noise.sum(0)
 
 
+def seeds_first(x):
+    torch.manual_seed(3)
+    return x * torch.rand(6)
+
+
 HARD_TO_BATCH = {
+    "fork_rng": forked,
+    "manual_seed": reseeded,
+    "manual_seed before any draw": seeds_first,
+    "checkpoint": lambda x: torch.utils.checkpoint.checkpoint(F.dropout, x, use_reentrant=False),
     "a generator of its own": seeds_its_own,
     "a view of a tensor without rows": fills_a_view,
     "a vmap of its own": torch.vmap(lambda row: F.dropout(row), randomness="different"),

@@ -142,9 +142,12 @@ class Draws:
         self._settle_device()
         self.private = torch.Generator("cpu").manual_seed(seed)
         if self._on_device:
-            self._offset = self._on_device.manual_seed(seed).get_offset()
+            # `torch.manual_seed` cannot reach the rows' generators. It shows as an offset of 0.
+            self._offset = 4 if self.refusal == UNDER_VMAP else 0
+            self._on_device.manual_seed(seed).set_offset(self._offset)
 
     def snapshot(self) -> Snapshot | None:
+        self.verify()  # Now, and not after the many backward passes that may follow.
         if self.private is None:
             return None
         on_device = self._on_device.get_state() if self._on_device else None
