@@ -16,7 +16,8 @@ JOBS ?= auto
 SPREAD = OMP_WAIT_POLICY=passive $(1) -P -m pytest -n $(JOBS) --maxprocesses 4
 QUICK = $(SPREAD) --dist worksteal -m "not slow" $(PYTEST_ARGS)
 
-.PHONY: test test-slow test-unoptimized conformance demo lint docs bench wheel sanitize matrix matrix-torch2.10 matrix-torch2.14 gpu-check
+.PHONY: test test-slow test-unoptimized conformance demo lint docs bench wheel sanitize matrix matrix-torch2.10 matrix-torch2.14
+.PHONY: gpu-rehearsal gpu-check
 .NOTPARALLEL:
 
 test: $(VENV)/.with-dev
@@ -96,6 +97,18 @@ $(SCRATCH)/cp312/.built: $(NATIVE) $(wildcard torch2jax/*.py* torch2jax/*/*.py t
 	rm -rf $(@D)
 	$| -m pip wheel --no-deps --wheel-dir $(@D) .
 	touch $@
+
+# The CUDA path on simulated GPUs: first its own tests, which must reach every line and branch of
+# it, then the suites. This is no GPU run.
+REHEARSED := $(addprefix tests/,jax_side/test_transformations.py jax_side/test_sharding.py \
+  api/test_modules.py api/test_module_features.py runtime/test_safety.py programs/test_tape.py \
+  programs/test_vmap.py torch_side/test_random.py torch_side/test_row_draws.py)
+gpu-rehearsal: export JAX_PLATFORMS := cpu
+gpu-rehearsal: export COVERAGE_FILE := $(SCRATCH)/coverage
+gpu-rehearsal: $(VENV)/.with-dev
+	$(BIN)/python -P -m coverage run -m pytest --rehearse tests/rehearsal
+	$(BIN)/python -m coverage report
+	$(call QUICK,$(BIN)/python) --rehearse $(REHEARSED)
 
 # Needs no network: it uses the packages that $(PYTHON) has, and pytest-xdist if that is one.
 gpu-check: export PYTHONPATH := $(SCRATCH)/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
