@@ -104,7 +104,8 @@ class Pack(Carrier):
                     self.raised.add(task)
                     errors.append(error)
                     continue
-                if [result.shape for result in found] != task.case.shapes:
+                # If a result should be empty and is not, the bridge sees that in the whole pack.
+                if [r.shape for r in found] != task.case.shapes and task.reference.outputs:
                     self.misshapen.add(task)
                 results += found
             if errors:

@@ -142,6 +142,8 @@ def _cases(samples, seed):
             break
     # A square matrix suits the most points.
     suited = sorted((case for case in cases if case.moving), key=_suitability, reverse=True)
+    # At a singular matrix, plain torch's result with this driver varies from call to call.
+    suited = [case for case in suited if "driver: gelsy" not in case.label]
     for rank, case in enumerate(suited[:SPECIAL_SAMPLES]):
         cases += at_special_points(case, every_argument=rank % 2 == 1)
     return cases, skipped

@@ -118,10 +118,13 @@ class Plain:
     def contradicts_itself(self):
         """Whether torch's second backward is unlike its first, or its Hessian is not symmetric."""
         tangents, cotangent = self.reference.tangents, self.reference.cotangents[0]
+        products = [self.hessian_product(0, t) for t in (0, 1)]
+        if any(map(np.ma.is_masked, products)) or not np.isfinite(products).all():
+            return False
         leaf, gradient = self._recorded_pull(0)
         pairs = [
             (cotangent @ _grad(gradient, [leaf], tangents[0]).numpy(), self.pull(0) @ tangents[0]),
-            (self.hessian_product(0, 0) @ tangents[1], self.hessian_product(0, 1) @ tangents[0]),
+            (products[0] @ tangents[1], products[1] @ tangents[0]),
         ]
         tolerance = self.reference.case.eps**0.5
         return not all(np.isclose(left, right, tolerance, tolerance) for left, right in pairs)

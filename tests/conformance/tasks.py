@@ -89,17 +89,23 @@ class Task:
         wrong = ~(agrees | confirmed)
         if wrong.any():
             # With no derivative, and no number from plain torch, there is nothing to compare with.
-            usable = np.isfinite(plain) & self._survives_rounding(plain)
-            # Nor is there if torch's second derivative depends on the order in which it is taken.
-            if self.column.order == 2 and self.case.special and (wrong & usable & ~exists).any():
-                usable &= not self.reference.row((0,) * len(self.masks)).contradicts_itself()
-            decided = exists | usable
+            decided = exists | (np.isfinite(plain) & self._survives_rounding(plain))
+            if self.column.order == 2 and np.isinf(found).any():
+                decided = exists  # At a pole, torch's finite number comes from an epsilon.
+            if self.column.order == 2 and self._torch_contradicts_itself():
+                decided = exists & _close(plain, slopes, 1e-5)  # Only where it is right after all.
+            if self.case.special:  # A NaN where plain torch raises is a refusal too.
+                decided &= ~(np.isnan(found) & np.ma.getmaskarray(self.plain))
             if (wrong & decided).any():
                 return "wrong", wrong & decided
         shared = agrees & exists & ~_close(found, slopes, 1e-3)
         if self.column.audited and shared.any():
             return "as wrong as torch", shared
         return ("undecided", wrong) if wrong.any() else ("right", None)
+
+    def _torch_contradicts_itself(self):
+        choices = {tuple(variant(mask, i, 0) for mask in self.masks) for i in range(ROWS)}
+        return any(self.reference.row(choice).contradicts_itself() for choice in choices)
 
     def _survives_rounding(self, plain):
         """Next to a pole, the last bit of the input decides plain torch's answer."""

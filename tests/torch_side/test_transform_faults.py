@@ -193,3 +193,18 @@ def test_a_function_of_torchs_that_asks_which_inputs_need_gradients():
     gradient = jax.jit(jax.grad(lambda *args: batched(*args).sum(), (0, 1)))
     with pytest.warns(FallbackWarning):
         assert_close([gradient(xs, w) for _ in range(3)], [expected] * 3, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
+def test_a_running_variance_is_updated_when_only_the_mean_has_rows():
+    def variance_after(x, mean):
+        variance = torch.ones_like(x[0])
+        F.batch_norm(x, mean.clone(), variance, training=True)
+        return variance
+
+    x, means = normal(0, 5, 3), normal(1, 2, 3)
+    expected = torch.stack([variance_after(tensor(x), mean) for mean in tensor(means)])
+    batch = lambda: jax.vmap(torch2jax(variance_after), (None, 0))(x, means)
+    assert_close([batch() for _ in range(3)], [expected] * 3, 1e-9)
+    with remedies.without("batch_norm"), pytest.raises(AssertionError):  # Torch still needs it.
+        assert_close(batch(), expected, 1e-6)

@@ -1,4 +1,4 @@
-"""Normalisation layers from elementary operators, for derivatives beyond the first."""
+"""Normalisation layers: from elementary operators, for derivatives beyond the first."""
 
 import functools
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from torch2jax._torch.remedies.row import Operator, Remedy, When, like_original, precise
+from torch2jax._torch.tensors import unwrap
+from torch2jax._torch.transform_watch import StrategyCannotWork
 
 
 def _standardized(x: torch.Tensor, axes: Sequence[int], eps: float) -> torch.Tensor:
@@ -60,6 +62,15 @@ def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> torch.Tensor
     return v * (g / torch.norm_except_dim(precise(v), 2, dim))
 
 
+def _updates_both_statistics(original: Operator, *args: torch.Tensor) -> torch.Tensor:
+    mean, variance, training = args[3:6]
+    if training and mean is not None and variance is not None:
+        levels = {unwrap(tensor).dim() for tensor in (mean, variance, mean + variance)}
+        if len(levels) > 1:
+            raise StrategyCannotWork("maps only one of a batch norm's two running statistics")
+    return original(*args)
+
+
 def _row(operator: str, formula: Operator, nodes: str) -> Remedy:
     reason = (
         "The second backward treats the saved statistics as constants, so a third is silently "
@@ -71,6 +82,12 @@ def _row(operator: str, formula: Operator, nodes: str) -> Remedy:
 ROWS = (
     _row("layer_norm", _layer_norm, "LayerNorm"),
     _row("batch_norm", _batch_norm, "BatchNorm"),
+    Remedy(
+        "batch_norm",
+        When.BATCHED,
+        _updates_both_statistics,
+        "If only one running statistic has rows, its batching rule updates a copy of the other.",
+    ),
     _row("instance_norm", functools.partial(_channel_norm, []), "BatchNorm"),
     _row("_weight_norm", _weight_norm, "WeightNorm"),
     # Exported graphs call these directly.
