@@ -8,6 +8,7 @@ EXTRAS ?= test,clients
 BIN := $(abspath $(VENV))/bin
 SCRATCH := $(abspath $(BUILD_DIR))
 NATIVE := pyproject.toml $(wildcard cpp/*)
+SOURCES := $(wildcard torch2jax/*.py* torch2jax/*/*.py torch2jax/*/*/*.py)
 # Without -P, the checkout's torch2jax/ would shadow the installed one, which holds `_native`.
 PYTEST = -P -m pytest $(PYTEST_ARGS)
 # One process for each core. OpenMP's idle threads must then sleep: spinning, they would take the
@@ -93,7 +94,7 @@ $(SCRATCH)/%/bin/python:
 	micromamba create -y -q -p $(SCRATCH)/$* --override-channels -c conda-forge python=3.12 pip $(CONDA)
 
 # One wheel serves both rows.
-$(SCRATCH)/cp312/.built: $(NATIVE) $(wildcard torch2jax/*.py* torch2jax/*/*.py torch2jax/*/*/*.py) | $(SCRATCH)/torch2.10/bin/python
+$(SCRATCH)/cp312/.built: $(NATIVE) $(SOURCES) | $(SCRATCH)/torch2.10/bin/python
 	rm -rf $(@D)
 	$| -m pip wheel --no-deps --wheel-dir $(@D) .
 	touch $@
@@ -110,16 +111,46 @@ gpu-rehearsal: $(VENV)/.with-dev
 	$(BIN)/python -m coverage report
 	$(call QUICK,$(BIN)/python) --rehearse $(REHEARSED)
 
-# Needs no network: it uses the packages that $(PYTHON) has, and pytest-xdist if that is one.
-gpu-check: export PYTHONPATH := $(SCRATCH)/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE := false
-gpu-check: export HF_HUB_OFFLINE := 1
-gpu-check: WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo -n auto --maxprocesses 8)
+# On a GPU, the most telling first. Each part ends within ten minutes, and logs as it goes. None
+# needs a network: they use the packages that $(PYTHON) has.
+GPU_PARTS := gpu-order gpu-suites gpu-bench gpu-slow
+RESULTS ?= $(SCRATCH)/gpu-results
+# Interrupted, pytest still prints the failures so far.
+LOGGED = mkdir -p $(RESULTS) && timeout -s INT -k 20 480 $(PYTHON) $(1) 2>&1 | tee $(RESULTS)/$@.log
+# A test that hangs or crashes costs one process, which pytest-xdist replaces.
+ON_GPU = $(call LOGGED,-P -m pytest -v --timeout 200 --max-worker-restart 99 $(1) $(PYTEST_ARGS))
+.PHONY: gpu-seen $(GPU_PARTS)
+
 gpu-check:
+	$(MAKE) --keep-going $(GPU_PARTS)
+
+$(GPU_PARTS): gpu-seen $(SCRATCH)/gpu/.built
+$(GPU_PARTS): SHELL := bash
+$(GPU_PARTS): .SHELLFLAGS := -o pipefail -c
+$(GPU_PARTS): export PYTHONPATH := $(SCRATCH)/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
+$(GPU_PARTS): export PYTHONUNBUFFERED := 1
+$(GPU_PARTS): export XLA_PYTHON_CLIENT_PREALLOCATE := false
+$(GPU_PARTS): export HF_HUB_OFFLINE := 1
+gpu-suites gpu-slow: export OMP_NUM_THREADS := 2
+
+gpu-order:
+	$(call ON_GPU,-n 1 tests/torch_side/test_cuda.py)
+
+gpu-suites:
+	$(call ON_GPU,-n $(JOBS) --maxprocesses 12 --dist worksteal -m "not slow and not cuda")
+
+gpu-bench:
+	$(call LOGGED,benchmarks/run.py --quick --only "step$$" $(ARGS))
+
+gpu-slow:
+	$(call ON_GPU,-n $(JOBS) --maxprocesses 8 --dist loadgroup -m "slow and not cuda")
+
+gpu-seen:
 	$(PYTHON) -c "import jax, sys, torch; \
 	  seen = {'JAX': jax.default_backend() == 'gpu', 'torch': torch.cuda.is_available()}; \
 	  sys.exit('; '.join(f'{name} sees no GPU' for name in seen if not seen[name]) or 0)"
-	rm -rf $(SCRATCH)/gpu
-	$(PYTHON) -m pip install --no-index --no-deps --no-build-isolation --target $(SCRATCH)/gpu .
-	OMP_NUM_THREADS=2 $(PYTHON) $(PYTEST) $(WORKERS)
-	$(PYTHON) benchmarks/run.py --quick
+
+$(SCRATCH)/gpu/.built: $(NATIVE) $(SOURCES)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --no-index --no-deps --no-build-isolation --target $(@D) .
+	touch $@

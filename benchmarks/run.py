@@ -17,6 +17,7 @@ import workloads as w
 from timing import CALLBACK, OURS, PEER, TORCH, Row, Work, measure
 
 partial = functools.partial
+ON_GPU = w.DEVICE == "cuda"
 
 # The name, the work, the contender that the target is a multiple of, and the target.
 TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
@@ -24,8 +25,8 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("sin, one jit call", partial(w.sine_per_call, jit=True), PEER, 0.6),
     ("sin, eager", partial(w.sine_per_call, jit=False), PEER, 0.15),
     ("100 arrays, in a loop", w.many_arrays, PEER, 0.8),
-    ("MLP step", partial(w.training_step, w.mlp), TORCH, 1.25),
-    ("Encoder step", partial(w.training_step, w.encoder), TORCH, 1.15),
+    ("MLP step", partial(w.training_step, w.mlp), TORCH, 1.05 if ON_GPU else 1.25),
+    ("Encoder step", partial(w.training_step, w.encoder), TORCH, 1.05 if ON_GPU else 1.15),
     ("MiniLM step", partial(w.training_step, w.minilm), TORCH, 1.05),
     ("KeOps step", w.keops_loss, TORCH, 1.05),
     ("vmap(grad), 1,024 rows", w.gradient_per_row, TORCH, 1.5),

@@ -63,6 +63,15 @@ def pytest_runtest_setup(item):
             pytest.skip(f"TORCH2JAX_DISABLE turns off {', '.join(sorted(off))}")
 
 
+def pytest_runtest_logfinish():
+    """A device-side assert would fail every later test. pytest-xdist replaces the process."""
+    if ON_GPU and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(autouse=True)
 def seed_torch():
     torch.manual_seed(0)

@@ -114,9 +114,11 @@ class Rehearsal:
                 sys.settrace(threading.gettrace())
             self.xla.custom_call(run, *args)
 
+        kernels = Kernels(cuda)  # Torch 2.10 crashes on popping a mode that nothing else holds.
+
         def with_kernels(device):
             make_default(device)
-            torch._C._push_on_torch_dispatch_stack(Kernels(cuda))  # The bridge takes it off again.
+            torch._C._push_on_torch_dispatch_stack(kernels)  # The bridge takes it off again.
 
         def stand_ins(*args):
             tensors = [tensor.clone() for tensor in values(*args)]

@@ -75,6 +75,20 @@ def test_unlocked_calls_on_other_threads_do_not_disturb_a_keyed_draw(gpu):
         unkeyed.result()
 
 
+@pytest.mark.xfail(strict=True, reason="a GPU has one generator, and fused kernels take no other")
+def test_plain_torch_on_another_thread_does_not_disturb_a_keyed_draw(gpu):
+    def noise(x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            for _ in range(draws_elsewhere):
+                pool.submit(gpu.cuda.generator.run, torch.rand, 3).result()
+        return torch.rand_like(x)
+
+    wrapped, draws_elsewhere = torch2jax(noise), 0
+    alone = np.asarray(wrapped(ONES, rng=KEYS[0]))
+    draws_elsewhere = 1
+    assert_close(wrapped(ONES, rng=KEYS[0]), alone)
+
+
 def test_a_backward_makes_its_tensors_on_the_gpu(gpu, monkeypatch, jit):
     placed, place = [], DeviceContext.__torch_function__
 

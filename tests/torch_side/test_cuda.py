@@ -1,4 +1,4 @@
-"""The CUDA path: first what needs a GPU, then its logic on the CPU with stand-ins for CUDA.
+"""The CUDA path: first what needs a GPU, then its messages. `tests/rehearsal` simulates it.
 
 A race shows only while one side is slow, so these tests warm up first (a first call copies and
 waits), keep one side busy, and give each call new values that stale memory cannot match.
@@ -147,6 +147,23 @@ def test_a_null_stream_kernel_reads_a_slow_producers_reciprocal_a_thousand_times
 
 
 @cuda
+def test_a_keops_loss_reads_a_slow_producers_reciprocal_a_thousand_times(ballast):
+    LazyTensor = pytest.importorskip("pykeops.torch").LazyTensor
+
+    def rbf(x, scale):
+        x = x * (1.0 / scale)
+        return (-LazyTensor(x[:, None]).sqdist(LazyTensor(x[None]))).exp().sum(1).sum()
+
+    wrapped, x = torch2jax(rbf), normal(0, 64, 3)
+    dense = lambda x, scale: jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1) / scale**2).sum()
+    ours, native = (jax.value_and_grad(f, (0, 1)) for f in (wrapped, dense))
+    step = jax.jit(lambda scale, ballast: ours(x, late(scale, ballast)))
+    scales = np.random.default_rng(0).uniform(0.5, 2, 1000).astype(np.float32)
+    results = [step(scale, ballast) for scale in scales]
+    assert_close(results, list(map(jax.jit(functools.partial(native, x)), scales)), 1e-3)
+
+
+@cuda
 def test_torch_waits_for_a_slow_producer(ballast):
     double = torch2jax(lambda x: 2 * x)
     step = jax.jit(lambda x, ballast: double(late(x, ballast, 8)))
@@ -234,6 +251,41 @@ def test_no_call_makes_the_host_wait(kind):
     assert_close(result if kind == "plain" else result[0], np.full(1024, 6.0))
     # The second call began while the first one's kernels were still running.
     assert waited[-1] is False
+
+
+@cuda
+@pytest.mark.parametrize(("dropout", "expected"), [(0.0, 0), (0.5, 1)])
+def test_a_warm_training_step_waits_only_for_its_key(dropout, expected):
+    layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(dropout)
+    apply, params, state = wrap_module(torch.nn.Sequential(*layers))
+    x, options = normal(0, 6, 4), {"rng": jax.random.key(0)} if dropout else {}
+
+    def loss(params, state):
+        y, state = apply(params, state, x, **options)
+        return jnp.mean(jnp.sin(y)), state
+
+    step = jax.jit(jax.grad(loss, has_aux=True))
+    jax.block_until_ready([step(params, state) for _ in range(3)])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            jax.block_until_ready(step(params, state))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [(w.filename, w.lineno) for w in caught if "called a synchronizing" in str(w.message)]
+    assert len(waits) == expected, waits
+
+
+@cuda
+def test_a_backward_in_a_loop_gets_the_graph_of_its_own_forward():
+    def loop(f, xs):
+        slope = jax.jit(jax.grad(lambda x: jnp.sum(f(x) ** 2)))
+        body = lambda y, x: (slope(x + y) + slope(xs[0]), slope(x))
+        return jax.lax.scan(body, xs[0], xs, unroll=2)
+
+    ours, native = (jax.jit(functools.partial(loop, f)) for f in (torch2jax(torch.sin), jnp.sin))
+    for seed in range(3):
+        assert_close(ours(normal(seed, 5, 8)), native(normal(seed, 5, 8)), 1e-3)
 
 
 # Memory
@@ -411,6 +463,46 @@ def test_a_recurrent_module_has_both_derivatives(training):
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         assert_close(jax.grad(loss)(x), expected, 1e-3)
         assert_close(jax.jvp(loss, (x,), (jnp.ones_like(x),))[1], expected.sum(), 1e-3)
+
+
+@cuda
+@pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
+def test_cudnns_dropout_is_noticed_and_a_recomputed_backward_sees_its_masks(tape_limit):
+    net, x = torch.nn.LSTM(4, 8, num_layers=2, dropout=0.5, device="cuda"), normal(0, 5, 2, 4)
+    net(tensor(x))  # cuDNN now has a state, and leaves the generator alone.
+    total = lambda x: net(x)[0].sum()
+    declared = torch2jax(total, output_shapes=jax.ShapeDtypeStruct((), jnp.float32))
+    with pytest.raises(RuntimeError, match="rng="):
+        jax.block_until_ready(jax.value_and_grad(declared)(x))
+    pull = jax.value_and_grad(functools.partial(torch2jax(total), rng=jax.random.key(0)))
+    taped = pull(x)
+    tape_limit(0)
+    assert_close(pull(x), taped, 1e-3)
+
+
+@cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_attention_has_batched_gradients_and_second_derivatives(dtype):
+    def attend(x):
+        x = x.to(dtype)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x).float().sin().mean()
+
+    def native(x):
+        return jnp.sin(jax.nn.softmax(x @ x.mT / 4) @ x).mean()
+
+    xs = normal(0, 3, 1, 2, 24, 16)
+    for transform in (jax.grad, lambda f: lambda x: jax.jvp(jax.grad(f), (x,), (x,))):
+        ours, theirs = (jax.vmap(transform(f))(xs) for f in (torch2jax(attend), native))
+        assert_close(ours, theirs, 1e-5 if dtype == torch.float32 else 2e-4)
+
+
+@cuda
+def test_stand_in_values_trip_no_device_side_assert():
+    run_script("""
+        last = jax.jit(torch2jax(lambda x, lengths: x.gather(1, lengths[:, None] - 1)))
+        assert last(jnp.eye(2), jnp.array([1, 2])).tolist() == [[1], [1]]
+        torch.cuda.synchronize()
+        """)
 
 
 # Placement. These run apart, because this process makes CUDA torch's default device.

@@ -131,7 +131,7 @@ def test_a_batch_is_one_call_and_each_row_has_its_own_calls_draw(name):
 
 
 def seeds_its_own(x):
-    generator = torch.Generator().manual_seed(5)
+    generator = torch.Generator(x.device).manual_seed(5)
     return x * torch.multinomial(torch.ones(6), 6, generator=generator) + torch.rand(6)
 
 
