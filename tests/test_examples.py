@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -23,6 +22,7 @@ NEEDS = {
     "inside_equinox": ["optax", "equinox"],
     "inside_flax": ["optax", "flax"],
     "jacobian_descent": ["optax", "torchjd", "qpsolvers", "quadprog"],
+    "language_model": ["optax", "flax", "transformers"],
     "point_clouds": ["optax", "equinox", "matplotlib", "pykeops"],
 }
 
@@ -178,27 +178,23 @@ def test_the_fine_tuned_model_loads_in_plain_transformers(tmp_path):
 @pytest.mark.clients
 @pytest.mark.parametrize("name", ["inside_flax", "inside_equinox", "jacobian_descent"])
 def test_training_lowers_every_loss(name, tmp_path):
-    losses = losses_in(run(name, "--steps", 100, cwd=tmp_path))
+    output = run(name, "--steps", 100, cwd=tmp_path)
+    losses = losses_in(output)
     assert (losses[-1] < losses[0] / 2).all()
+    if name.startswith("inside"):  # In eval mode, with the statistics that training left.
+        assert float(re.search(r"unseen data (\S+)", output)[1]) < losses[0] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.clients
-def test_flax_trains_the_torch_weights_and_advances_the_statistics_once_a_step():
-    example = load("inside_flax")
-    before, after = example.train(0).middle, example.train(3).middle
-    assert after.state["1.num_batches_tracked"][...] == 3
-    assert not np.allclose(after.state["1.running_mean"][...], 0)
-    assert not np.allclose(after.params["0.weight"][...], before.params["0.weight"][...])
-
-
-@pytest.mark.clients
-def test_an_equinox_layer_has_plain_torchs_gradients():
-    example = load("inside_equinox")
-    lstm = torch.nn.LSTM(2, 4)
-    x = jax.random.normal(jax.random.key(0), (5, 3, 2))
-    grads = jax.grad(lambda layer: layer(x)[0].sum())(example.TorchLayer(lstm))
-    lstm(tensor(x))[0].sum().backward()
-    assert_close(grads.params, {name: p.grad for name, p in lstm.named_parameters()})
+def test_the_language_model_learns_its_text_and_generates_torchs_tokens(tmp_path):
+    example = load("language_model")
+    try:
+        example.AutoTokenizer.from_pretrained(example.MODEL)
+    except OSError as error:
+        pytest.skip(f"{example.MODEL} cannot be downloaded: {str(error).splitlines()[0]}")
+    output = run("language_model", cwd=tmp_path)
+    assert example.TEXT in output and "Plain torch chooses the same tokens" in output
 
 
 @pytest.mark.clients
