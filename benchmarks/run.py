@@ -14,7 +14,7 @@ import jax
 import torch
 import whole_process
 import workloads as w
-from timing import CALLBACK, OURS, PEER, TORCH, Row, Work, measure
+from timing import CALLBACK, OURS, PEER, TORCH, WRAP_MODULE, Row, Work, measure
 
 partial = functools.partial
 ON_GPU = w.DEVICE == "cuda"
@@ -28,6 +28,8 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("MLP step", partial(w.training_step, w.mlp), TORCH, 1.05 if ON_GPU else 1.25),
     ("Encoder step", partial(w.training_step, w.encoder), TORCH, 1.05 if ON_GPU else 1.15),
     ("MiniLM step", partial(w.training_step, w.minilm), TORCH, 1.05),
+    ("MLP, as a Flax layer", partial(w.layer_step, w.flax_step), WRAP_MODULE, 1.05),
+    ("MLP, as an Equinox layer", partial(w.layer_step, w.equinox_step), WRAP_MODULE, 1.05),
     ("KeOps step", w.keops_loss, TORCH, 1.05),
     ("vmap(grad), 1,024 rows", w.gradient_per_row, TORCH, 1.5),
     ("Per example, MLP", partial(w.gradient_per_example, w.mlp_with_dropout), TORCH, 3),
@@ -35,6 +37,7 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("HVP, loss in torch", partial(w.hessian_product, loss_in_torch=True), TORCH, 1.3),
     ("HVP, loss in JAX", partial(w.hessian_product, loss_in_torch=False), TORCH, 1.3),
     ("vmap(grad), 1,024 rows, looped", w.gradient_per_row_looped, TORCH, None),
+    ("MLP, as a Flax layer under nnx.jit", partial(w.layer_step, w.nnx_step), WRAP_MODULE, None),
     ("1,000 arrays, in a loop", partial(w.many_arrays, 1000), PEER, None),
     ("vmap(grad), 10,240 rows", partial(w.gradient_per_row, 10_240, peer=False), TORCH, None),
     ("sin of 400 kB, in a loop", partial(w.sine_in_a_loop, 10**5, 20), PEER, None),

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 OURS, PEER, CALLBACK, TORCH = "torch2jax", "wrap-torch2jax", "pure_callback", "torch"
+WRAP_MODULE = "wrap_module"
 
 _SAMPLE_SECONDS = 0.01
 _TURN_SECONDS = 0.05

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from timing import CALLBACK, OURS, PEER, TORCH, Work
+from timing import CALLBACK, OURS, PEER, TORCH, WRAP_MODULE, Work
 from torch import nn
 
 from torch2jax import torch2jax, tree_j2t, wrap_module
@@ -140,6 +140,44 @@ def training_step(make: Callable[[], tuple[nn.Module, jax.Array]]) -> Work:
     del others[OURS]
     others = _jitted(others, lambda f: jax.value_and_grad(lambda *args: loss(f(*args))), *ours.args)
     return Work({OURS: ours, **others, TORCH: torch_step(net, x)})
+
+
+def nnx_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
+    """With what `nnx.jit` spends in Python on every call, as it does for Flax's own layers."""
+    from flax import nnx
+
+    from torch2jax.nnx import TorchModule
+
+    step = nnx.jit(nnx.value_and_grad(lambda layer, x: loss(layer(x))))
+    return functools.partial(step, TorchModule(net, rngs=nnx.Rngs(0)), x)
+
+
+def flax_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
+    """Under the same `jax.jit` as `our_step`, with the layer split once."""
+    from flax import nnx
+
+    from torch2jax.nnx import TorchModule
+
+    graph, params, rest = nnx.split(TorchModule(net, rngs=nnx.Rngs(0)), nnx.Param, ...)
+
+    def objective(params: nnx.State, rest: nnx.State, x: jax.Array) -> jax.Array:
+        return loss(nnx.merge(graph, params, rest, copy=True)(x))
+
+    return functools.partial(jax.jit(jax.value_and_grad(objective)), params, rest, x)
+
+
+def equinox_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
+    import equinox as eqx
+
+    from torch2jax.equinox import TorchModule
+
+    step = eqx.filter_jit(eqx.filter_value_and_grad(lambda layer, x: loss(layer(x))))
+    return functools.partial(step, TorchModule(net), x)
+
+
+def layer_step(step: Callable[[nn.Module, jax.Array], Callable[[], Any]]) -> Work:
+    net, x = mlp()
+    return Work({OURS: step(net, x), WRAP_MODULE: our_step(net, x), TORCH: torch_step(net, x)})
 
 
 def keops_loss() -> Work:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import os
 import pathlib
 import subprocess
 import sys
@@ -15,10 +16,12 @@ from torch2jax import _native
 PACKAGE = pathlib.Path(torch2jax.__file__).parent
 
 
-def run_bare(code, folder):
+def run_bare(code, folder, *flags, **variables):
     """Run code outside the checkout, in a process that has imported nothing yet."""
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=180, cwd=folder)
+    command = [sys.executable, *flags, "-c", textwrap.dedent(code)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=180, cwd=folder, env=os.environ | variables
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -120,3 +123,51 @@ def test_no_compiler_runs_at_import_or_at_the_first_call(tmp_path):
         """
     run_bare(code, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_only_the_layers_import_their_libraries(tmp_path):
+    code = """
+        import sys
+        sys.modules["flax"] = sys.modules["equinox"] = None
+        import torch2jax
+
+        for name in ("nnx", "equinox"):
+            try:
+                __import__(f"torch2jax.{name}")
+            except ImportError as error:
+                print(*error.__notes__)
+        """
+    printed = run_bare(code, tmp_path)
+    assert "torch2jax-bridge[flax]" in printed and "torch2jax-bridge[equinox]" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.clients
+def test_both_layers_work_from_a_wheel_outside_the_checkout(tmp_path):
+    pytest.importorskip("flax"), pytest.importorskip("equinox"), pytest.importorskip("pip")
+    pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
+    checkout = pathlib.Path(__file__).parents[1]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
+    code = f"""
+        import importlib.metadata, jax, numpy as np, torch, equinox as eqx
+        from flax import nnx
+        import torch2jax.equinox, torch2jax.nnx
+
+        for module in (torch2jax.equinox, torch2jax.nnx, torch2jax._native):
+            assert module.__file__.startswith({str(site)!r}), module.__file__
+        extras = importlib.metadata.metadata("torch2jax-bridge").get_all("Provides-Extra")
+        assert "flax" in extras and "equinox" in extras
+
+        net, x = torch.nn.Linear(3, 2), np.ones((4, 3), np.float32)
+        net(torch.tensor(x)).square().sum().backward()
+        loss = lambda layer: (layer(x) ** 2).sum()
+        in_flax = nnx.jit(nnx.grad(loss))(torch2jax.nnx.TorchModule(net, rngs=nnx.Rngs(0)))
+        in_equinox = eqx.filter_jit(eqx.filter_grad(loss))(torch2jax.equinox.TorchModule(net))
+        for found in (in_flax["params"]["weight"][...], in_equinox.params["weight"]):
+            np.testing.assert_allclose(found, net.weight.grad, rtol=1e-5)
+        """
+    # Without `site`, no editable install can lead the import back to the checkout.
+    libraries = [path for path in sys.path if path.endswith("-packages")]
+    run_bare(code, tmp_path, "-S", PYTHONPATH=os.pathsep.join([str(site), *libraries]))
