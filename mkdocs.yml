@@ -22,6 +22,7 @@ nav:
       - transformations.md
       - old-style.md
       - modules.md
+      - layers.md
       - devices.md
       - migration.md
   - Reference:

@@ -19,6 +19,13 @@ DOCSTRINGS = {
     value.__name__: inspect.getdoc(value) or ""
     for value in (getattr(torch2jax, name) for name in torch2jax.__all__)
 }
+for layer in ("nnx", "equinox"):  # Read from the source, since their libraries are optional.
+    *_, definition = (
+        node
+        for node in ast.parse((ROOT / f"torch2jax/{layer}.py").read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    DOCSTRINGS[f"{layer}.{definition.name}"] = ast.get_docstring(definition)
 TEXTS = PAGES | {f"{name}()": text for name, text in DOCSTRINGS.items()}
 
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
