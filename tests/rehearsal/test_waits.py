@@ -31,13 +31,13 @@ def network(dropout):
     return nn.Sequential(*hidden(), *hidden(), nn.Linear(4, 1))
 
 
-def training(dropout=0.0, inner=lambda f: f, outer=jax.jit, steps=None):
+def training(dropout=0.0, inner=lambda f: f, outer=jax.jit, steps=None, keyed=False):
     apply, params, state = wrap_module(network(dropout))
     optimizer, x = optax.sgd(0.1, momentum=0.9), normal(0, 6, 4)
 
     @inner
     def loss(params, state, key):
-        y, state = apply(params, state, x, **({"rng": key} if dropout else {}))
+        y, state = apply(params, state, x, **({"rng": key} if dropout or keyed else {}))
         return jnp.mean(y**2), state
 
     def step(carry, _=None):
@@ -68,6 +68,7 @@ def rows_with_dropout():
 
 STEPS = {
     "BatchNorm": (training, 0),
+    "BatchNorm, with a key that it does not use": (lambda: training(keyed=True), 0),
     "BatchNorm, three steps in a scan": (lambda: training(steps=3), 0),
     "BatchNorm and dropout (the key)": (lambda: training(0.5), 1),
     "BatchNorm, loss under an inner jit (the token)": (lambda: training(inner=jax.jit), 1),
@@ -240,6 +241,37 @@ def test_a_step_that_failed_between_its_two_calls_does_not_mislead_the_next(monk
 
 
 # Guards that were moved off the critical path.
+
+
+class NoisyBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * torch.rand_like(cotangent)
+
+
+LATE_DRAWS = {
+    "a draw": lambda x: x * torch.rand_like(x) if x[0] > 1 else x,
+    "the seed": lambda x: x * (torch.initial_seed() % 97) if x[0] > 1 else x,
+    "in the backward": lambda x: NoisyBackward.apply(x),
+}
+
+
+@pytest.mark.parametrize("name", LATE_DRAWS)
+def test_a_draw_that_tracing_did_not_see_still_follows_its_key(name):
+    def scanned(**options):
+        f = torch2jax(LATE_DRAWS[name], use_torch_vjp=False, **options)
+        total = lambda xs: jax.lax.map(lambda row: f(row[0], rng=row[1]), (xs, keys)).sum()
+        return jax.jit(jax.value_and_grad(total))
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    probed, always_reads = scanned(), scanned(output_shapes=lambda x: x)
+    for value in (0.5, 2.0, 2.0):
+        assert_close(probed(jnp.full((3, 4), value)), always_reads(jnp.full((3, 4), value)), 0)
+    assert len(np.unique(probed(jnp.full((3, 4), 2.0))[1], axis=0)) == 3
 
 
 def overflow_a_counter():

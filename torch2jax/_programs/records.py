@@ -25,6 +25,7 @@ class FunctionTraits:
 
     # Whether it drew random numbers while it was traced. None if it did not run then.
     draws: bool | None = None
+    needs_key: bool = False  # Whether it drew on a GPU, although it had not while it was traced.
     # The strides of the tensors that it draws into outside vmap, which decide what a key draws.
     draw_layouts: Layouts = dataclasses.field(default_factory=dict, compare=False)
     # The inputs that it, or its backward, writes to. It gets clones of those.

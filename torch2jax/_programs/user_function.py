@@ -86,10 +86,12 @@ class UserFunction(Program):
         key = None
         if self.seeded:
             *tensors, key = tensors
+            draws = randomness.current()
             if not run.vmapped:
-                randomness.current().leave_vmap()
+                draws.leave_vmap()
             # Under `torch.vmap` each row has a generator of its own, and nothing uses this one.
-            randomness.current().seed([] if run.vmapped else run.attempt.device.read(unwrap(key)))
+            is_unused = run.vmapped or draws.refusal == randomness.KEY_UNREAD
+            draws.seed([] if is_unused else run.attempt.device.read(unwrap(key)))
         results = self.call_user_code(self.flat.call, run, tensors, key)
         device = run.attempt.device.torch_device
         late = None if run.attempt.first_run else run.attempt.device.late_counters

@@ -50,6 +50,9 @@ def apply(undo: Undo, program: Program, attempt: Attempt) -> randomness.Draws | 
     refusal = randomness.SHARED if program.shared else None
     if program.differentiates:
         refusal = None if function.seeded else randomness.DIFFERENTIATED
+    # A function that has not been seen to draw runs without its key, and again if it does draw.
+    if attempt.device.reads_are_costly and function.seeded and not program.rows:
+        refusal = randomness.KEY_UNREAD if traits.draws is False and not traits.needs_key else None
     seeded = function.seeded or program.finds_shapes
     draws = randomness.Draws(attempt.device, seeded=seeded, refusal=refusal)
     attempt.rows_draw_without_key = under_vmap and program.may_draw

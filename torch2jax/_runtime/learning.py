@@ -18,6 +18,7 @@ from torch2jax._runtime import fallback_warnings
 from torch2jax._runtime.input_guard import InputWasWritten
 from torch2jax._runtime.strategies import is_proof, lacks_second_derivative, strategies_for
 from torch2jax._torch.devices import Device
+from torch2jax._torch.randomness import KEY_UNREAD
 
 
 class _Failure(NamedTuple):
@@ -118,7 +119,8 @@ class StrategySearch:
         # Under `torch.vmap` no tensor requires grad, whatever the function is given.
         if "does not require grad" in text and attempt.strategy.loops == len(program.rows):
             traits.needs_grad_inputs |= attempt.strategy.autograd or not program.differentiates
-        return traits != before
+        traits.needs_key |= (lacked_key := KEY_UNREAD in text)
+        return lacked_key or traits != before
 
     def _rule_out_failures(self, attempt: Attempt) -> None:
         """A plainer strategy has succeeded where these failed. Once may be chance, twice is not."""

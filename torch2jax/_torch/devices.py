@@ -29,6 +29,7 @@ class Device:
     generator: torch.Generator | None = None
     # Whether a result that is computed in XLA's buffer saves time.
     copies_are_costly = True
+    reads_are_costly = False  # Whether `read` makes the host wait.
     # The counters whose range `finish` will check, or None if that must be done at once.
     late_counters: late_overflow.Counters | None = None
     # The serial in every row of the call's tape token, where the host knows it without reading.
@@ -75,7 +76,7 @@ class Device:
 class Cuda(Device):
     """A GPU. Torch stays on its default stream, because KeOps launches on the NULL stream."""
 
-    copies_are_costly = False
+    copies_are_costly, reads_are_costly = False, True
 
     def __init__(
         self, ordinal: int, xla_stream: int | None = None, one_of_many: bool = False

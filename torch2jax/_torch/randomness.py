@@ -27,6 +27,7 @@ SHARED = (
     "would disagree on it. Pass rng=key, or leave out output_shapes, which hides the draws."
 )
 UNDER_VMAP = "draws random numbers in a backward pass, or in a way that vmap cannot follow"
+KEY_UNREAD = "draws random numbers, which it had not done while it was traced"
 
 # Torch makes each of these from an empty tensor and an operator that fills it.
 FILLED_BY = {
@@ -106,7 +107,7 @@ class Draws:
 
     def verify(self) -> None:
         """Refuse a draw on the device, which could not be stopped when it was made."""
-        if self.refusal and self._device_drew:
+        if self.refusal and (self.happened if self.refusal == KEY_UNREAD else self._device_drew):
             raise BridgeError(self.refusal)
 
     def _settle_device(self) -> None:
@@ -237,6 +238,8 @@ class _ThreadsGenerator:
     def __getattr__(self, name: str) -> object:
         if _thread.draws and _thread.draws.rows:
             return _thread.draws.rows.generator_method(name)
+        if name == "initial_seed" and _thread.draws and _thread.draws.refusal == KEY_UNREAD:
+            _thread.draws.generator_for(None)  # To ask for the seed is to use the key.
         return getattr((_thread.draws and _thread.draws.private) or self._default, name)
 
 
