@@ -121,3 +121,13 @@ def test_an_error_keeps_no_tensor_alive(jit):
         f(-jnp.ones(2)).block_until_ready()
     gc.collect()
     assert caught.value and references and not any(reference() for reference in references)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's calls are not waited for")
+def test_an_error_is_raised_at_the_call_even_if_its_argument_is_still_being_computed():
+    cholesky, big = torch2jax(torch.linalg.cholesky), jnp.eye(600)
+    slowly_negated = jax.jit(lambda big: -(big @ big @ big)[:2, :2])
+    cholesky(jnp.eye(2))
+    for _ in range(3):
+        with pytest.raises(torch.linalg.LinAlgError):
+            cholesky(slowly_negated(big))
