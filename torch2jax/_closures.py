@@ -55,8 +55,14 @@ def as_of_now(function: Any) -> Any:
     """The function with its variables as they are now, but for those that it assigns itself."""
     if not isinstance(function, types.FunctionType) or not function.__closure__:
         return function
+    assigned = assigned_by(function)
+    return with_own_cells(function, lambda name, _: name not in assigned)
+
+
+def assigned_by(function: types.FunctionType) -> set[str]:
+    """The variables of closures that it, or a function inside it, assigns."""
     assigned, codes = set(), [function.__code__]
     for code in codes:
         assigned |= {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_DEREF"}
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return with_own_cells(function, lambda name, _: name not in assigned)
+    return assigned

@@ -136,10 +136,11 @@ class TorchModule(eqx.nn.StatefulLayer):
         return self.index is not None
 
     def __call__(self, *args: object, key: jax.Array | None = None, **kwargs: object) -> Any:
-        """The module's result, with the new state if one came last in `args`, or as `state=`."""
+        """The module's result, with the new state if one is among `args`, or given as `state=`."""
         state: Any = None
-        if args and isinstance(args[-1], eqx.nn.State):
-            args, state = args[:-1], args[-1]
+        if states := [arg for arg in args if isinstance(arg, eqx.nn.State)]:
+            state = states[0]
+            args = tuple(arg for arg in args if arg is not state)
         elif isinstance(kwargs.get("state"), eqx.nn.State) or kwargs.get("state") is _NO_STATE:
             state = kwargs.pop("state")
         has_state = isinstance(state, eqx.nn.State)

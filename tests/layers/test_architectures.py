@@ -19,7 +19,9 @@ from torch.nn.utils import parametrizations, prune
 from torch2jax import wrap_module
 from torch2jax._api import layers
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Sparse CSR", "ignore::FutureWarning", "ignore::DeprecationWarning"
+)
 
 
 def split(source, method=None, **options):
@@ -68,6 +70,12 @@ def closes_over_itself(n):
     return net
 
 
+def graph_layer(n):
+    net = Holder(0, lambda _: torch.sparse.mm(net.adjacency, torch.ones(3, 1))[:, 0])
+    net.register_buffer("adjacency", (n * torch.eye(3)).to_sparse_csr())
+    return net
+
+
 # Each makes one architecture of 1 and another of 2.
 FAMILIES = {
     "slope": lambda n: nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU(n / 10)),
@@ -90,6 +98,7 @@ FAMILIES = {
     "closure over itself": closes_over_itself,
     "hook": hooked,
     "gradient hook": with_gradient_hook,
+    "sparse buffer": graph_layer,
     "LSTM": lambda n: nn.LSTM(3, 2, n),
     "transformer": lambda n: nn.TransformerEncoderLayer(3, 1, 4, 0.0, ["relu", "gelu"][n - 1]),
     "parametrized": lambda n: parametrizations.weight_norm(nn.Linear(3, 3), dim=n - 1),
@@ -116,7 +125,12 @@ def test_the_method_and_the_options_count():
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: Holder(threading.Lock(), bool), lambda: torch.jit.script(nn.Linear(3, 3))]
+    "build",
+    [
+        lambda: Holder(threading.Lock(), bool),
+        lambda: torch.compile(nn.Linear(3, 3), backend="eager"),
+        lambda: torch.jit.script(nn.Linear(3, 3)),
+    ],
 )
 def test_what_cannot_be_compared_is_taken_to_differ(build):
     assert split(build)[0] is not split(build)[0]
@@ -132,6 +146,37 @@ def test_a_later_change_reaches_no_layer():
     assert_close(
         architecture.call((True, True), (params, state), (X,), {}, None, None)[0], expected
     )
+
+
+def test_a_closures_configuration_is_not_shared_with_an_equal_layer():
+    build = lambda config: Holder(0, lambda _: config["scale"])
+    config, net = {"scale": 1}, build({"scale": 1})
+    first = split(build(config))[0]
+    assert split(build(config))[0] is first
+    architecture, *weights, _ = split(net)
+    config["scale"] = 2
+    assert_close(architecture.call((True, True), weights, (X,), {}, None, None)[0], net(tensor(X)))
+
+
+def test_a_class_that_keeps_a_log_still_equals_itself():
+    log, count = [], 0
+
+    class Logging(nn.Linear):
+        def __init__(self):
+            nonlocal count
+            super().__init__(3, 3)
+            count += 1
+            log.append(count)
+
+    class Counting(Logging):
+        made = 0
+
+        def __init__(self):
+            super().__init__()
+            Counting.made += 1
+
+    for kind in (Logging, Counting):
+        assert split(kind)[0] is split(kind())[0]
 
 
 def test_an_architecture_goes_with_its_last_layer():

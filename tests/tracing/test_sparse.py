@@ -8,7 +8,7 @@ import torch
 from jax.experimental.sparse import BCOO, BCSR
 from support import assert_close, normal, run_script
 
-from torch2jax import check, torch2jax, wrap_module
+from torch2jax import check, load_into, torch2jax, wrap_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse:UserWarning")
 
@@ -168,3 +168,41 @@ def test_jaxs_sparse_module_is_imported_only_when_needed():
         torch2jax(lambda x: {"y": x})(jnp.ones(1))
         assert "jax.experimental.sparse" not in sys.modules
     """)
+
+
+class GraphLayer(torch.nn.Linear):
+    def __init__(self, adjacency, step=lambda adjacency: adjacency):
+        super().__init__(2, 2)
+        self.register_buffer("adjacency", adjacency)
+        self.step = step
+
+    def forward(self, x):
+        self.adjacency = self.step(self.adjacency)
+        return torch.sparse.mm(self.adjacency, super().forward(x)).tanh().sum()
+
+
+@pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_buffer_is_a_constant(layout, jit):
+    net, x = GraphLayer(torch.rand(4, 4).tril().to_sparse(layout=layout)), normal(0, 4, 2)
+    apply, params, state = wrap_module(net)
+    net(torch.tensor(np.asarray(x))).backward()
+    net.adjacency.mul_(2)
+    grad = jit(jax.grad(lambda params: apply(params, state, x)[0]))
+    assert_close([grad(params) for _ in range(3)], [[net.bias.grad, net.weight.grad]] * 3)
+    assert state == {}
+    load_into(net, params, state)
+
+
+@pytest.mark.parametrize("step", [lambda matrix: matrix * 2, lambda matrix: matrix.mul_(2)])
+def test_an_update_of_a_sparse_buffer_is_refused(step):
+    apply, params, state = wrap_module(GraphLayer(torch.eye(4).to_sparse(), step))
+    with pytest.raises(RuntimeError, match="changes the sparse buffer adjacency"):
+        apply(params, state, normal(0, 4, 2))
+
+
+@pytest.mark.parametrize("layout", MAKERS)
+def test_to_dense_has_second_derivatives(layout):
+    f = torch2jax(lambda matrix, x: (matrix.to_dense() @ x).tanh())
+    reference = lambda v, x: jnp.tanh(DENSE[layout](v) @ x)
+    compare("hessian", jax.jit, lambda v, x: f(MAKERS[layout](v), x), reference)

@@ -5,7 +5,7 @@ import hashlib
 import sys
 import types
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ import torch
 from torch2jax import _closures
 from torch2jax._torch import torch_private
 from torch2jax._tracing import objects, snapshot
+from torch2jax._tracing.module_targets import weights_of
 from torch2jax._tracing.replicas import substituted
 
 _VALUES = (float, complex, np.generic, np.dtype, torch.dtype, torch.device, types.CodeType)
@@ -20,7 +21,7 @@ _VALUES = (float, complex, np.generic, np.dtype, torch.dtype, torch.device, type
 
 @dataclasses.dataclass(frozen=True)
 class Opaque:
-    """An object that cannot be looked into, such as a lock. It equals only itself."""
+    """An object that equals only itself: it cannot be looked into, or may yet change."""
 
     identity: int
     value: object = dataclasses.field(compare=False)  # Keeps the id from being reused.
@@ -31,7 +32,7 @@ def describe(module: torch.nn.Module, *settings: object) -> list[tuple[str, Hash
 
     Each comes with the path of the attribute that it is part of.
     """
-    tensors = [*module.named_parameters(), *module.named_buffers()]
+    tensors = [(weight.name, weight.example) for weight in weights_of(module)]
     names = {id(tensor): ("weight", name) for name, tensor in tensors}
     weights = [
         (t.shape, t.dtype, t.requires_grad, type(t), vars(t), torch_private.gradient_hooks(t))
@@ -47,7 +48,9 @@ def describe(module: torch.nn.Module, *settings: object) -> list[tuple[str, Hash
     seen: dict[int, int] = {}
     for path, value in pending:  # The list keeps every value alive, and so its id unique.
         token: Hashable
-        if type(value) in objects.ATOMS or isinstance(value, _VALUES) or _is_global(value):
+        if isinstance(value, Opaque):
+            token = value
+        elif type(value) in objects.ATOMS or isinstance(value, _VALUES) or _is_global(value):
             token = objects.token(value)
         elif id(value) in seen:
             token = seen[id(value)]
@@ -65,7 +68,7 @@ def describe(module: torch.nn.Module, *settings: object) -> list[tuple[str, Hash
             if not isinstance(value, tuple | frozenset):  # Whether these are shared is chance.
                 seen[id(value)] = len(tokens)
             try:
-                parts = [type(value), *_parts(value, names)]
+                parts = [type(value), *_parts(value, names, prefixes)]
             except Exception:
                 token = Opaque(id(value), value)
             else:
@@ -93,6 +96,7 @@ def _attributes(part: torch.nn.Module, names: dict[int, tuple[str, str]]) -> dic
         name: substituted(value, names)
         for name, value in sorted(vars(part).items())
         if not (isinstance(value, torch.Tensor) and snapshot.is_recomputed(part, name))
+        and name != "_torchdynamo_wrapper_id"  # The address of what `torch.compile` made.
     }
     # Hooks are filed under numbers that count up for the whole process.
     tables = snapshot.hook_tables(part)
@@ -102,7 +106,23 @@ def _attributes(part: torch.nn.Module, names: dict[int, tuple[str, str]]) -> dic
     return attributes
 
 
-def _parts(value: object, names: dict[int, tuple[str, str]]) -> Iterable[object]:
+def _captured(function: types.FunctionType, own: Container[int]) -> Iterator[object]:
+    """What a function closes over. A module's copies share that, so what can change is opaque."""
+    assigned = _closures.assigned_by(function)
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    values = [Opaque(id(cell), cell) if n in assigned else cell.cell_contents for n, cell in cells]
+    for value in (
+        *values,
+        *(function.__defaults__ or ()),
+        *(function.__kwdefaults__ or {}).values(),
+    ):
+        is_mutable = objects.can_open(type(value)) and not objects.is_immutable(type(value))
+        yield Opaque(id(value), value) if is_mutable and id(value) not in own else value
+
+
+def _parts(
+    value: object, names: dict[int, tuple[str, str]], own: Container[int]
+) -> Iterable[object]:
     """All that an object is made of. Raises if that cannot be known."""
     if type(value) in (list, tuple, torch.Size):
         return value  # type: ignore[return-value]
@@ -112,15 +132,20 @@ def _parts(value: object, names: dict[int, tuple[str, str]]) -> Iterable[object]
         return sorted(value, key=repr)
     if isinstance(value, torch.Tensor):
         with torch_private.outside_transforms():
-            dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg()
+            if value.layout != torch.strided:
+                coo = value.detach().to_sparse_coo().coalesce()
+                return [value.shape, str(value.layout), coo.indices(), coo.values()]
+            dense = value.detach().cpu().resolve_conj().resolve_neg()
             data = dense.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
             digest = hashlib.sha256(data.numpy().data).digest()
-        return [value.shape, value.dtype, str(value.layout), value.requires_grad, digest]
+        return [value.shape, value.dtype, value.requires_grad, digest]
+    package = getattr(value, "__globals__", {}).get("__name__", type(value).__module__)
+    if package.startswith("torch._dynamo"):  # What `torch.compile` makes is full of counters.
+        return [Opaque(id(value), value)]
     if isinstance(value, weakref.ref):  # `torch.nn.LSTM` keeps these to its weights.
         return [names.get(id(value()), value())]
     if isinstance(value, types.FunctionType):
-        scope = value.__globals__.get("__name__"), id(value.__globals__)
-        return [value.__code__, scope, vars(value), *_closures.captured(value)]
+        return [value.__code__, id(value.__globals__), vars(value), *_captured(value, own)]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, property):
@@ -131,6 +156,8 @@ def _parts(value: object, names: dict[int, tuple[str, str]]) -> Iterable[object]
         # Python adds these by itself, the last when an instance is first copied.
         added = ("__dict__", "__weakref__", "_abc_impl", "__slotnames__")
         members = {name: member for name, member in vars(value).items() if name not in added}
+        if any(not (n.startswith("__") or hasattr(m, "__get__")) for n, m in members.items()):
+            return [Opaque(id(value), value)]  # It holds data, which may change.
         return [value.__qualname__, value.__bases__, members]
     if objects.can_open(type(value)):
         return [objects.contents(value)]

@@ -38,10 +38,15 @@ _BATCH_NORMS = (
 Method = str | Callable[..., object] | None
 
 
-def weights_of(module: torch.nn.Module) -> list[Weight]:
-    """Each of the module's tensors once, under torch's own name for it."""
+def weights_of(module: torch.nn.Module, sparse_buffers: bool = False) -> list[Weight]:
+    """Each of the module's tensors once, under torch's own name for it.
+
+    A sparse buffer, such as a graph's adjacency matrix, is left out: it stays a constant in torch.
+    """
     weights = [Weight(name, p, p.requires_grad, False) for name, p in module.named_parameters()]
-    weights += [Weight(name, buffer, False, True) for name, buffer in module.named_buffers()]
+    for name, buffer in module.named_buffers():
+        if sparse_buffers or buffer.layout == torch.strided:
+            weights.append(Weight(name, buffer, False, True))
     for weight in weights:
         if torch.nn.parameter.is_lazy(weight.example):
             raise ValueError(
@@ -90,7 +95,7 @@ class _ModuleTarget(Target):
         self.method = method = _by_name_if_bound(module, method)
         suffix = method if isinstance(method, str) else getattr(method, "__name__", "")
         self.name = f"{type(module).__name__}.{suffix}".rstrip(".")
-        self._tensors = weights_of(module)
+        self._tensors = weights_of(module, sparse_buffers=isinstance(self, Frozen))
         aliases: dict[int, list[str]] = {}
         for name, (table, key) in slots_by_name(module.named_modules()).items():
             aliases.setdefault(id(table[key]), []).append(name)
@@ -98,6 +103,11 @@ class _ModuleTarget(Target):
         # Equal layers share one target, so it must not follow the variables of the first of them.
         template = duplicate(module, share_all_tensors=False, fix_closures=is_layer)
         self._replicas = Replicas(template, self._names)
+        self._constants = [
+            (name, buffer, torch_private.version(buffer))
+            for name, buffer in template.named_buffers()
+            if buffer.layout != torch.strided and not isinstance(self, Frozen)
+        ]
         self._has_attention = any(
             isinstance(p, torch.nn.MultiheadAttention) for p in module.modules()
         )
@@ -150,6 +160,13 @@ class _ModuleTarget(Target):
                 result = function(*args, **kwargs)
         finally:
             changes, written = replica.note_changes()
+        for name, buffer, version in self._constants:
+            now = replica.module.get_buffer(name)
+            if now is not buffer or torch_private.version(now) != version:
+                raise BridgeError(
+                    f"changes the sparse buffer {name}, which `state` cannot carry. Keep its "
+                    "values in a dense buffer, and build the sparse tensor in the forward."
+                )
         if changes or written:
             self._warn_of_state({*written, *snapshot.lost_state(changes, replica.weight_ids)})
         return result, changes

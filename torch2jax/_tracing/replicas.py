@@ -95,6 +95,8 @@ def duplicate(
     """
     shared: dict[int, Any] = {id(t): t for t in (*module.parameters(), *module.buffers())}
     reachable = [value for _, value in _reachable(module)]
+    if not share_all_tensors:  # A sparse buffer is a constant, which the user may yet change.
+        shared |= {id(t): t.detach().clone() for t in module.buffers() if t.layout != torch.strided}
     copied = {
         id(v) for v in (module, *reachable) if isinstance(v, torch.nn.Module | dict | list | set)
     }

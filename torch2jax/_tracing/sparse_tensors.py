@@ -20,7 +20,10 @@ from torch2jax._torch import torch_private
 def assemble(
     indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int], layout: torch.layout
 ) -> torch.Tensor:
-    """A sparse tensor of these entries, which may come in any order. Duplicates are summed."""
+    """A tensor of these entries, which may come in any order. Duplicates are summed."""
+    if layout == torch.strided:
+        first = indices.new_zeros(indices.shape[1])  # There may be no sparse axis to index.
+        return values.new_zeros(1, *shape).index_put((first, *indices), values, accumulate=True)[0]
 
     def build() -> torch.Tensor:
         coo = _coo(indices.clone(), values.detach().clone(), shape).coalesce()
@@ -135,15 +138,11 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (indices,) = ctx.saved_tensors
-        if ctx.layout != torch.strided:
-            return assemble(indices, cotangent, ctx.shape, ctx.layout), None
-        first = indices.new_zeros(indices.shape[1])
-        zeros = cotangent.new_zeros(1, *ctx.shape)
-        return zeros.index_put((first, *indices), cotangent, accumulate=True)[0], None
+        return assemble(indices, cotangent, ctx.shape, ctx.layout), None
 
 
 class TwiceDifferentiable(torch.overrides.TorchFunctionMode):
-    """Gives the function's own sparse constructors and `values()` the derivatives above."""
+    """Gives the function's sparse constructors, `values()` and `to_dense()` those derivatives."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -172,6 +171,10 @@ class TwiceDifferentiable(torch.overrides.TorchFunctionMode):
                 indices = tensor.indices() if tensor.is_sparse else _stored_indices(tensor)
                 self._copies.append(_gather(tensor, indices).view(result.shape))
                 return self._copies[-1]
+        elif func is torch.Tensor.to_dense and result.requires_grad:
+            # With options, or for a tensor that is not ours, keep torch's own first derivative.
+            if len(args) + len(kwargs) == 1 and hasattr(args[0].grad_fn, "made_from"):
+                return assemble(*entries(args[0]), result.shape, torch.strided)
         elif func in (torch.sparse_coo_tensor, torch.sparse_csr_tensor) and result.requires_grad:
             position = 1 if result.is_sparse else 2
             values = args[position] if len(args) > position else kwargs["values"]
