@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.cases import VARIANTS, as_real, as_vector
 
@@ -72,7 +73,7 @@ class Plain:
         case, tensors = reference.case, list(tensors)
         for index in case.moving:
             tensors[index] = tensors[index].detach().requires_grad_()
-        self.x = [tensors[index] for index in case.moving]
+        self.x, self._leaves = [tensors[index] for index in case.moving], tensors
         self.results = results = case.results(tensors)
         if [result.shape for result in results] != case.shapes:
             raise ShapeDependsOnValues
@@ -97,7 +98,13 @@ class Plain:
     @_remembered
     def _recorded_pull(self, c):
         cotangent = torch.tensor(self.reference.cotangents[c], requires_grad=True)
-        return cotangent, _grad(self.y, self.x, cotangent, create_graph=True)
+        return cotangent, _grad(self._twice_differentiable, self.x, cotangent, create_graph=True)
+
+    @functools.cached_property
+    def _twice_differentiable(self):
+        """`y` again, since torch's fused attention has no second derivative."""
+        with sdpa_kernel(SDPBackend.MATH):
+            return as_vector(self.reference.case.results(self._leaves))
 
     @_remembered
     def push(self, t):
@@ -215,6 +222,8 @@ class Differences:
         slope = (8 * (c - b) - (d - a)) / (12 * STEP)
         # At a kink or a jump, the slopes on the two sides are not the slope across.
         gap = np.maximum(abs((b - a) / STEP - slope), abs((d - c) / STEP - slope))
+        # A jump too small for that test spoils the slope by about this third difference.
+        gap = np.maximum(gap, 100 * abs((d - a) - 3 * (c - b)) / STEP)
         rounding = self.reference.case.eps * (1 + abs(c)) / STEP
         return np.where(gap + 1e3 * rounding <= 1e-3 * (1 + abs(slope)), slope, np.nan)
 

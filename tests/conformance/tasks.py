@@ -90,8 +90,8 @@ class Task:
         if wrong.any():
             # With no derivative, and no number from plain torch, there is nothing to compare with.
             decided = exists | (np.isfinite(plain) & self._survives_rounding(plain))
-            if self.column.order == 2 and np.isinf(found).any():
-                decided = exists  # At a pole, torch's finite number comes from an epsilon.
+            if self.column.order == 2 and (np.isinf(found).any() or self._has_no_gradient()):
+                decided = exists  # Torch's finite number then comes from an epsilon or a mask.
             if self.column.order == 2 and self._torch_contradicts_itself():
                 decided = exists & _close(plain, slopes, 1e-5)  # Only where it is right after all.
             if self.case.special:  # A NaN where plain torch raises is a refusal too.
@@ -103,9 +103,15 @@ class Task:
             return "as wrong as torch", shared
         return ("undecided", wrong) if wrong.any() else ("right", None)
 
-    def _torch_contradicts_itself(self):
+    def _rows(self):
         choices = {tuple(variant(mask, i, 0) for mask in self.masks) for i in range(ROWS)}
-        return any(self.reference.row(choice).contradicts_itself() for choice in choices)
+        return map(self.reference.row, choices)
+
+    def _has_no_gradient(self):
+        return not all(np.isfinite(row.pull(0)).all() for row in self._rows())
+
+    def _torch_contradicts_itself(self):
+        return any(row.contradicts_itself() for row in self._rows())
 
     def _survives_rounding(self, plain):
         """Next to a pole, the last bit of the input decides plain torch's answer."""

@@ -190,7 +190,6 @@ CASES = {
         lambda x: F.conv_transpose1d(x, x, stride=3, output_padding=2),
     ),
     "complex zero": ("sgn", (2, 3), lambda x: torch.complex(*x * T([0, 1, 1])).abs()),
-    "norm of zeros": ("linalg_vector_norm", (2, 3), lambda x: (x * T([[0], [1]])).norm(3, 1)),
     "prelu": ("_prelu_kernel", (8,), at_zero(lambda x: F.prelu(x, x.new_full((1,), 0.2)))),
     "std": ("std.correction", (2, 3), lambda x: (x * T([[0], [1]])).std(1)),
     "std_mean": (
@@ -364,3 +363,28 @@ QUICK = ["cdist p=2", "cdist product", "ctc", "embedding by frequency", NEEDS["g
 )
 def test_jacobians_and_hessian_products(name, batched, x64):
     through_the_bridge(name, batched)
+
+
+POLES = {
+    "root of a relu": lambda x: x.relu().sqrt(),
+    "lp_pool": lambda x: F.lp_pool1d(x.relu()[None], 2, 2),
+    "norm": lambda x: x.relu().view(2, 2).norm(3, 1),
+}
+
+
+@pytest.mark.parametrize("name", POLES)
+def test_forward_mode_passes_a_pole_that_the_backward_masks(name):
+    xs = T([[-1.0, -2, 4, 1], [3, 1, -1, -5]])
+    expected = torch.stack([jacobian_of(POLES[name], x) for x in xs])
+    assert expected.isfinite().all()
+    jacobian, xs = jax.jacfwd(torch2jax(POLES[name])), jnp.asarray(xs.cpu())
+    for _ in range(3):
+        assert_close([jacobian(xs[0]), jax.vmap(jacobian)(xs)], [expected[0], expected])
+
+
+def test_a_pole_that_nothing_masks_stays_nan_in_its_row_alone():
+    f = torch2jax(lambda x: (x[0] ** 3) ** (1 / 3) + x[1].relu().sqrt())
+    push = jax.vmap(lambda x: jax.jvp(f, [x], [jnp.ones(2)])[1])
+    for _ in range(3):
+        found = push(jnp.array([[0.0, 1], [2, -1]]))
+        assert jnp.isnan(found[0]) and jnp.isclose(found[1], 1)

@@ -1,12 +1,14 @@
 """A recorded forward pass, and pulling cotangents or pushing tangents through it."""
 
 import copy
+import functools
 from collections.abc import Callable
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from torch2jax._programs import audit
+from torch2jax._programs.masked_poles import push_past_poles
 from torch2jax._programs.program import Body, Indices, Run, Tensors, pick, replaced
 from torch2jax._torch import randomness, torch_private
 from torch2jax._torch.transform_watch import StrategyCannotWork
@@ -131,7 +133,15 @@ class Graph:
         if audited and audit.loses_a_part(backward.roots, backward.leaves):
             raise audit.NotDifferentiable("a hook or a backward in it")
         everything = tuple(range(len(self.leaves)))
-        return lambda run, tangents, keep: backward.pull(run, everything, tangents, keep)
+
+        def push(run: Run, tangents: Tensors, keep: bool) -> Tensors:
+            once = functools.partial(backward.pull, run, everything, tangents, True)
+            if run.held is not None:
+                return once()
+            gradient = functools.partial(self.pull, run, outputs, point, True)
+            return push_past_poles(run.attempt.device, once, gradient, backward.nodes)
+
+        return push
 
 
 def gradients(

@@ -82,17 +82,6 @@ def _sgn(original: Operator, x: torch.Tensor) -> torch.Tensor:
     return original(x.masked_fill(x == 0, 1)).masked_fill(x == 0, 0)
 
 
-def _vector_norm(
-    original: Operator, x: torch.Tensor, p: float = 2, *args: object, **kwargs: object
-) -> torch.Tensor:
-    if p in (0, 1, 2, math.inf, -math.inf):
-        return original(x, p, *args, **kwargs)
-    value = original(x.detach(), p, *args, **kwargs)
-    is_zero = original(x.detach(), p, args[0] if args else None, True) == 0
-    formula = original(x.masked_fill(is_zero, 1), p, *args, **kwargs)
-    return with_derivatives_of(formula, value)
-
-
 def _shifted(x: torch.Tensor, by: int, fill: float) -> torch.Tensor:
     return F.pad(x[..., :-by], (by, 0), value=fill)
 
@@ -169,7 +158,6 @@ ROWS = (
         "of 0 ** 0 NaN, and drops one of the two mixed derivatives.",
     ),
     _row("sgn", _sgn, None, f"{_MASKS} The backwards of abs and polar call it."),
-    _row("linalg_vector_norm", _vector_norm, "^LinalgVectorNorm", _MASKS),
     _row("logit", _logit, "^Logit", _MASKS),
     _row("std.correction", like_original(_std), "^StdB", _MASKS),
     _row("std_mean.correction", _std_mean, "^StdMean", _MASKS),

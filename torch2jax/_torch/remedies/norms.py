@@ -67,7 +67,7 @@ def _updates_both_statistics(original: Operator, *args: torch.Tensor) -> torch.T
     if training and mean is not None and variance is not None:
         levels = {unwrap(tensor).dim() for tensor in (mean, variance, mean + variance)}
         if len(levels) > 1:
-            raise StrategyCannotWork("maps only one of a batch norm's two running statistics")
+            raise StrategyCannotWork("maps only one of a norm layer's two running statistics")
     return original(*args)
 
 
@@ -82,13 +82,16 @@ def _row(operator: str, formula: Operator, nodes: str) -> Remedy:
 ROWS = (
     _row("layer_norm", _layer_norm, "LayerNorm"),
     _row("batch_norm", _batch_norm, "BatchNorm"),
-    Remedy(
-        "batch_norm",
-        When.BATCHED,
-        _updates_both_statistics,
-        "If only one running statistic has rows, its batching rule updates a copy of the other.",
-    ),
     _row("instance_norm", functools.partial(_channel_norm, []), "BatchNorm"),
+    *(
+        Remedy(
+            operator,
+            When.BATCHED,
+            _updates_both_statistics,
+            "If only one running statistic has rows, vmap updates a copy of the other.",
+        )
+        for operator in ("batch_norm", "instance_norm")
+    ),
     _row("_weight_norm", _weight_norm, "WeightNorm"),
     # Exported graphs call these directly.
     _row("native_layer_norm", _layer_norm, "LayerNorm"),
