@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from torch2jax._api.legacy import function_in, options_from
 from torch2jax._api.wrapper import Wrapper
 from torch2jax._jax import jax_private
 from torch2jax._options import Options
+from torch2jax._tracing import objects
 from torch2jax._tracing.arguments import Call, flatten_call
 from torch2jax._tracing.calling import Target
 from torch2jax._tracing.module_targets import Frozen
@@ -54,10 +54,7 @@ class WrappedFunction(Wrapper):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A decorated function's name now means this wrapper, so pickle finds only it by name.
-        found: Any = sys.modules.get(self.__module__)
-        for name in self.__qualname__.split("."):
-            found = getattr(found, name, None)
-        if found is self:
+        if objects.is_importable(self, self.__module__, self.__qualname__):
             return self.__qualname__
         fn, state = self._target.source, pickling.labels(vars(self))
         if isinstance(self._target, Frozen):

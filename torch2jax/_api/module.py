@@ -19,6 +19,7 @@ from torch2jax._tracing.calling import Weight
 from torch2jax._tracing.module_targets import Method, Trainable, weights_of
 
 Arrays = dict[str, jax.Array]
+Value = Operand | torch.Tensor
 
 
 class Apply(Wrapper):
@@ -26,7 +27,7 @@ class Apply(Wrapper):
 
     _target: Trainable
 
-    def __init__(self, target: Trainable, examples: Sequence[Any], options: Options) -> None:
+    def __init__(self, target: Trainable, examples: Sequence[object], options: Options) -> None:
         super().__init__(target, examples, options)
         self.__name__ = self.__qualname__ = target.name
         self._hooks = {
@@ -57,18 +58,18 @@ class Apply(Wrapper):
         return first._other_modes[mode]
 
     def __call__(
-        self, params: Arrays, state: Arrays, /, *args: Any, rng: Any = None, **kwargs: Any
+        self, params: Arrays, state: Arrays, /, *args: object, rng: object = None, **kwargs: object
     ) -> tuple[Any, Arrays]:
         result, updates = self._run(flatten_call(self._weights(params, state), args, kwargs, rng))
         weights = self._target.weights
         return result, {**state, **{weights[i].name: value for i, value in updates.items()}}
 
     def _flatten(
-        self, params: Any, state: Any, /, *args: Any, rng: Any = None, **kwargs: Any
+        self, params: Arrays, state: Arrays, /, *args: object, rng: object = None, **kwargs: object
     ) -> Call:
         return flatten_call(self._weights(params, state), args, kwargs, rng)
 
-    def _weights(self, params: Mapping[str, object], state: Mapping[str, object]) -> list[Operand]:
+    def _weights(self, params: Arrays, state: Arrays) -> list[Operand]:
         values = _in_order(self._target.name, self._target.weights, params, state)
         operands = [v if isinstance(v, jax.Array) else as_operand(v, "a weight") for v in values]
         for index, hook in self._hooks.items():
@@ -88,7 +89,9 @@ class Apply(Wrapper):
         return wrap, (self._target.as_wrapped(),), pickling.labels(vars(self))
 
 
-def _in_order(name: str, weights: Sequence[Weight], params: Any, state: Any) -> list[Any]:
+def _in_order(
+    name: str, weights: Sequence[Weight], params: Mapping[str, Value], state: Mapping[str, Value]
+) -> list[Value]:
     """The arrays for `weights`, or one error that names all that is wrong with them."""
     for label, table in (("params", params), ("state", state)):
         if not isinstance(table, Mapping):
@@ -100,10 +103,11 @@ def _in_order(name: str, weights: Sequence[Weight], params: Any, state: Any) -> 
     for weight in weights:
         label, table = ("params", params) if weight.trainable else ("state", state)
         value = table.get(weight.name)
-        values.append(value)
         if value is None:
             problems.append(f"{label}[{weight.name!r}] is missing")
-        elif getattr(value, "shape", None) != weight.example.shape:
+        elif getattr(value, "shape", None) == weight.example.shape:
+            values.append(value)
+        else:
             found = (
                 tuple(value.shape) if hasattr(value, "shape") else f"none ({type(value).__name__})"
             )
@@ -119,13 +123,13 @@ def _in_order(name: str, weights: Sequence[Weight], params: Any, state: Any) -> 
     return values
 
 
-def _check_module(module: Any, caller: str) -> None:
+def _check_module(module: object, caller: str) -> None:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"{caller} takes a torch.nn.Module, not {type(module).__name__}.")
 
 
 def wrap_module(
-    module: torch.nn.Module, *example_args: Any, method: Method = None, **options: Any
+    module: torch.nn.Module, *example_args: object, method: Method = None, **options: object
 ) -> tuple[Apply, Arrays, Arrays]:
     """Split a module into a pure JAX function, its trainable weights and the rest of its state.
 
@@ -190,7 +194,7 @@ def arrays_of(name: str, weights: Sequence[Weight]) -> tuple[Arrays, Arrays]:
 
 
 def load_into(
-    module: torch.nn.Module, params: Mapping[str, Any], state: Mapping[str, Any] | None = None
+    module: torch.nn.Module, params: Mapping[str, Value], state: Mapping[str, Value] | None = None
 ) -> None:
     """Copy trained weights back into a module, in place. If any entry is wrong, none is copied.
 

@@ -211,12 +211,7 @@ def check_crosses(name: str, value: object, device: torch.device) -> torch.Tenso
     """The value, if it is a tensor that JAX can take."""
     if not isinstance(value, torch.Tensor):
         kind = type(value).__name__
-        remedy = (
-            "Pass use_cache=False, or return only the tensors that you need."
-            if "Cache" in kind
-            else "Return tensors and None only: leave it out, or convert it with torch.as_tensor."
-        )
-        raise BridgeError(f"{name} is of type {kind}, but only a tensor can cross to JAX. {remedy}")
+        raise BridgeError(f"{name} is of type {kind}, but only a tensor can cross to JAX.")
     if value.layout != torch.strided or value.is_nested:
         layout = "nested" if value.is_nested else value.layout
         raise BridgeError(

@@ -31,7 +31,7 @@ _seen_in_torch: set[type] = set()
 class Layout(Hashable, Protocol):
     """All of a container but its children. JAX compares layouts to compare structures."""
 
-    def build(self, children: Sequence[Any]) -> object: ...
+    def build(self, children: Sequence[object]) -> object: ...
 
 
 def register_container(cls: T) -> T:
@@ -124,7 +124,7 @@ def make_pytree(kind: type, flatten: Callable[[Any], tuple[Children, Layout]]) -
     return True
 
 
-def _flatten(container: Any) -> tuple[Children, Layout]:
+def _flatten(container: object) -> tuple[Children, Layout]:
     if not _is_registered(type(container)):
         return flatten_as_torch_does(container)
     if isinstance(container, Mapping) and not dataclasses.is_dataclass(container):
@@ -139,7 +139,7 @@ def _unflatten(layout: Layout, children: Iterable[object]) -> object:
 # Mappings and dataclasses
 
 
-def fields(value: Any) -> dict[Any, object]:
+def fields(value: object) -> dict[str, object]:
     """The contents of a mapping or a dataclass; nothing for any other value."""
     # A field may be called `keys` or `items`, so neither method can be used.
     if isinstance(value, dict) and dataclasses.is_dataclass(value):
@@ -153,16 +153,15 @@ def fields(value: Any) -> dict[Any, object]:
 
 
 class _FieldLayout(NamedTuple):
-    kind: Any
-    names: tuple[Any, ...]
+    kind: type
+    names: tuple[str, ...]
 
-    def build(self, children: Sequence[Any]) -> object:
+    def build(self, children: Sequence[object]) -> object:
         named = dict(zip(self.names, children, strict=True))
-        if not dataclasses.is_dataclass(self.kind):
-            return self.kind(named)
-        if issubclass(self.kind, Mapping):  # type: ignore[arg-type]
-            return self.kind(**named)  # type: ignore[operator]
-        rebuilt = object.__new__(self.kind)  # type: ignore[arg-type]
+        if issubclass(self.kind, Mapping):
+            make: Callable[..., object] = self.kind
+            return make(**named) if dataclasses.is_dataclass(make) else make(named)
+        rebuilt: object = object.__new__(self.kind)
         for name, value in named.items():
             object.__setattr__(rebuilt, name, value)
         return rebuilt
@@ -182,7 +181,7 @@ class _TorchLayout:
     kind: type
     context: object = dataclasses.field(hash=False)  # Often a list.
 
-    def build(self, children: Sequence[Any]) -> object:
+    def build(self, children: Sequence[object]) -> object:
         return torch_private.PYTREE_NODES[self.kind].unflatten_fn(children, self.context)
 
 
@@ -245,9 +244,9 @@ class _AttributeLayout:
     def __repr__(self) -> str:
         return "; ".join(f"{part.kind.__name__} {dict(part.entries)}" for part in self.parts)
 
-    def build(self, children: Sequence[Any]) -> object:
+    def build(self, children: Sequence[object]) -> object:
         leaves = {
-            place: leaf.item() if place.number is not None and _is_scalar_tensor(leaf) else leaf
+            place: leaf if place.number is None else _as_number(leaf)
             for place, leaf in zip(self.places, children, strict=True)
         }
         built: dict[int, object] = {}
@@ -277,16 +276,14 @@ class _AttributeLayout:
         return built[0]
 
 
-def _is_scalar_tensor(leaf: object) -> bool:
-    return isinstance(leaf, torch.Tensor) and not leaf.dim()
+def _as_number(leaf: object) -> object:
+    return leaf.item() if isinstance(leaf, torch.Tensor) and not leaf.dim() else leaf
 
 
 def _is_leaf(value: object) -> bool:
     """An array of any kind, a description of one, or the bare object that JAX uses for one."""
-    is_array = isinstance(value, jax.Array | np.ndarray | np.generic | torch.Tensor)
-    if is_array or isinstance(value, jax.ShapeDtypeStruct) or type(value) is object:
-        return True
-    return sparse.is_jax_format(type(value))
+    arrays = jax.Array | np.ndarray | np.generic | torch.Tensor | jax.ShapeDtypeStruct
+    return isinstance(value, arrays) or type(value) is object or sparse.is_jax_format(type(value))
 
 
 def _flatten_attributes(container: object) -> tuple[Children, Layout]:
@@ -296,13 +293,13 @@ def _flatten_attributes(container: object) -> tuple[Children, Layout]:
     pending = [(container, "")]
     indices = {id(container): 0}
 
-    def entry_for(value: Any, path: str) -> Place | _Constant | int:
-        is_number = type(value) in (int, float)
-        if is_number and path in notes.numbers and repr(notes.numbers[path]) != repr(value):
-            place = Place(path, value)
+    def entry_for(value: object, path: str) -> Place | _Constant | int:
+        number = value if type(value) is int or type(value) is float else None
+        if number is not None and repr(notes.numbers.get(path, number)) != repr(number):
+            place = Place(path, number)
         elif path in notes.places:
             place = notes.places[path]
-            place = Place(path, value) if is_number and place.number is not None else place
+            place = place if None in (number, place.number) else Place(path, number)
         elif _is_leaf(value):
             place = Place(path)
         elif objects.can_open(type(value)) and not isinstance(value, torch.nn.Module):
@@ -311,7 +308,7 @@ def _flatten_attributes(container: object) -> tuple[Children, Layout]:
                 pending.append((value, path))
             return indices[id(value)]
         else:
-            if is_number:
+            if number is not None:
                 numbers[path] = value
             return _Constant(value, objects.token(value))
         children[place] = value

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import sys
 import types
 import weakref
 from collections.abc import Container, Hashable, Iterable, Iterator
@@ -84,10 +83,7 @@ def _is_global(value: object) -> bool:
         return True
     if not isinstance(value, type | types.FunctionType):
         return isinstance(value, types.ModuleType)
-    found: object = sys.modules.get(value.__module__)
-    for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is value
+    return objects.is_importable(value, value.__module__, value.__qualname__)
 
 
 def _attributes(part: torch.nn.Module, names: dict[int, tuple[str, str]]) -> dict[str, object]:

@@ -6,8 +6,8 @@ import functools
 import inspect
 import operator
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import jax
 import torch
@@ -23,7 +23,7 @@ from torch2jax._torch.tensors import same_bits, unwrap
 from torch2jax._tracing import snapshot, trees
 from torch2jax._tracing.calling import Target, Weight
 from torch2jax._tracing.module_modes import switched
-from torch2jax._tracing.replicas import Replica, Replicas, Slot, duplicate, slots_by_name
+from torch2jax._tracing.replicas import Modes, Replica, Replicas, Slot, duplicate, slots_by_name
 
 # A frozen module up to this size runs once on copies, to see which parameters it writes to.
 _TRIAL_BYTES = 2**30
@@ -36,6 +36,8 @@ _BATCH_NORMS = (
 )
 
 Method = str | Callable[..., object] | None
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
 
 
 def weights_of(module: torch.nn.Module, sparse_buffers: bool = False) -> list[Weight]:
@@ -124,7 +126,7 @@ class _ModuleTarget(Target):
         return self._replicas.template
 
     @property
-    def code(self) -> Any:
+    def code(self) -> Callable[..., object]:
         return self._bound(self.source, self.method or "forward")
 
     @staticmethod
@@ -144,16 +146,16 @@ class _ModuleTarget(Target):
         return len(kinds) == 1 and kinds[0] != inspect.Parameter.VAR_POSITIONAL
 
     def _call(
-        self, replica: Replica, tensors: Tensors, args: Any, kwargs: Any, run: Run | None
-    ) -> tuple[Any, list[snapshot.Change]]:
+        self, replica: Replica, tensors: Tensors, args: Args, kwargs: Kwargs, run: Run | None
+    ) -> tuple[object, list[snapshot.Change]]:
         if self._has_backward_hooks and run and run.vmapped and run.held is not None:
             # Under `torch.vmap` no tensor seems to require grad, so torch would not set them up.
             raise BridgeError("has a backward hook, which torch.vmap would skip")
         replica.load(tensors)
         try:
-            function: Any = self._bound(replica.module, self.method)
+            function = self._bound(replica.module, self.method)
             if self._picks_method and (args or kwargs):
-                function = function()
+                function = cast(Callable[..., object], function())
             if self._has_attention:
                 result = NO_ATTENTION_FAST_PATH.during(lambda: function(*args, **kwargs))
             else:
@@ -257,7 +259,7 @@ class Trainable(_ModuleTarget):
         return twin
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         parts = [
             (type(part), [item for item in vars(part).items() if not item[0].startswith("_")])
             for part in self.template.modules()
@@ -265,8 +267,8 @@ class Trainable(_ModuleTarget):
         return (self.method, parts)
 
     def __call__(
-        self, weights: Tensors, args: Any, kwargs: Any, run: Run | None
-    ) -> tuple[Any, Tensors]:
+        self, weights: Tensors, args: Args, kwargs: Kwargs, run: Run | None
+    ) -> tuple[object, Tensors]:
         loan = self._replicas.borrow(weights, run.held if run else None)
         replica, lent = loan.replica, list(weights)
         for index, dtype in self._as_bits.items():
@@ -302,7 +304,7 @@ class Trainable(_ModuleTarget):
                 "Call the module once in torch before wrapping it."
             )
 
-    def _refuse_own_weights(self, result: Any) -> None:
+    def _refuse_own_weights(self, result: object) -> None:
         is_bare = type(result) is torch.Tensor
         leaves = [result] if is_bare else jax.tree.leaves(trees.open_results(result))
         # `torch.func` records its graph on wrappers, so beneath them there is usually none to walk.
@@ -323,9 +325,9 @@ class Frozen(_ModuleTarget):
     def __init__(self, module: torch.nn.Module, method: str | None) -> None:
         super().__init__(module, method)
         self.parts = list(module.modules())
-        self._copied: dict[Any, set[int]] = {}  # For each mode, the tensors to lend copies of.
+        self._copied: dict[Modes, set[int]] = {}  # For each mode, the tensors to lend copies of.
 
-    def as_wrapped(self) -> Any:
+    def as_wrapped(self) -> Callable[..., object]:
         """A module or method to wrap for an equal target, which must then `follow` these parts."""
         return self._bound(self.template, self.method)
 
@@ -339,16 +341,16 @@ class Frozen(_ModuleTarget):
         return slots_by_name(zip(prefixes, self.parts, strict=True))
 
     @property
-    def variant(self) -> Any:
+    def variant(self) -> tuple[bool, ...]:
         return tuple(part.training for part in self.parts)
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return (self.method, [weight.example for weight in self._tensors], self.source)
 
     def __call__(
-        self, weights: Tensors, args: Any, kwargs: Any, run: Run | None
-    ) -> tuple[Any, Tensors]:
+        self, weights: Tensors, args: Args, kwargs: Kwargs, run: Run | None
+    ) -> tuple[object, Tensors]:
         device, modes = run.attempt.device if run else Device(), self.variant
         own = [table[key] for table, key in (self._slots[w.name] for w in self._tensors)]
         copied = self._copied.get(modes)

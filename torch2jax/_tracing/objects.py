@@ -117,6 +117,14 @@ def fill(target: object, held: Contents) -> None:
             storage.__init__(target, values)
 
 
+def is_importable(value: object, module: str, qualname: str) -> bool:
+    """Whether this name finds this very object, as pickle requires of a class or a function."""
+    found: object = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
 def token(value: object) -> Hashable:
     """Equal for values that a function cannot tell apart. The caller must keep `value` alive."""
     kind: type = type(value)

@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Hashable, Iterable
 from typing import Any, SupportsIndex
 
 import jax
+
+from torch2jax._tracing import objects
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,12 +19,6 @@ class Origin:
     module: str
     name: str
     kind: type = dataclasses.field(compare=False)
-
-    def is_importable(self) -> bool:
-        found: object = sys.modules.get(self.module)
-        for part in self.name.split("."):
-            found = getattr(found, part, None)
-        return found is self.kind
 
 
 class Record(dict[str, Any]):
@@ -97,7 +92,9 @@ class Record(dict[str, Any]):
         return tuple(dict.values(self))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        kind = self._origin.kind if self._origin and self._origin.is_importable() else None
+        kind = self._origin and self._origin.kind
+        if kind and not objects.is_importable(kind, kind.__module__, kind.__qualname__):
+            kind = None
         return Record, (list(dict.items(self)), self._absent, kind)
 
     @classmethod

@@ -10,7 +10,7 @@ import functools
 import operator
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, starmap
 from typing import Any
 
@@ -39,7 +39,7 @@ _OPAQUE = (
     types.MethodType,
 )
 
-Slot = tuple[Any, Any]  # A table, and a key in it.
+Slot = tuple[dict[str, torch.Tensor], str]  # A table, and a key in it.
 Names = Sequence[Sequence[str]]
 Modes = tuple[bool, ...] | None  # Each submodule's `training`, or None for the template's.
 
@@ -55,7 +55,7 @@ def slots_by_name(parts: Iterable[tuple[str, torch.nn.Module]]) -> dict[str, Slo
     }
 
 
-def _reachable(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+def _reachable(module: torch.nn.Module) -> Iterator[tuple[str, object]]:
     """The attributes of all submodules, and what their containers and helper objects hold.
 
     Each comes with the path of the submodule's attribute that it was found under.
@@ -93,7 +93,7 @@ def duplicate(
     `swaps` gives other tensors to stand in it, by the id of those that they replace. With
     `fix_closures`, its closures no longer follow the variables of the code that made them.
     """
-    shared: dict[int, Any] = {id(t): t for t in (*module.parameters(), *module.buffers())}
+    shared: dict[int, object] = {id(t): t for t in (*module.parameters(), *module.buffers())}
     reachable = [value for _, value in _reachable(module)]
     if not share_all_tensors:  # A sparse buffer is a constant, which the user may yet change.
         shared |= {id(t): t.detach().clone() for t in module.buffers() if t.layout != torch.strided}
@@ -101,7 +101,7 @@ def duplicate(
         id(v) for v in (module, *reachable) if isinstance(v, torch.nn.Module | dict | list | set)
     }
 
-    def is_copied(value: Any) -> bool:
+    def is_copied(value: object) -> bool:
         return id(value.__self__ if isinstance(value, types.MethodType) else value) in copied
 
     functions = {}
@@ -129,7 +129,7 @@ def duplicate(
     return clone
 
 
-def substituted(value: Any, tensors: dict[int, Any]) -> Any:
+def substituted(value: Any, tensors: Mapping[int, object]) -> Any:
     """`value` with tensors replaced by id, in nested plain containers. Unchanged, it is itself."""
     if type(value) not in (dict, list, tuple):
         return tensors.get(id(value), value)
@@ -140,7 +140,7 @@ def substituted(value: Any, tensors: dict[int, Any]) -> Any:
     return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
 
 
-def _is_unique(value: Any) -> bool:
+def _is_unique(value: object) -> bool:
     """Whether this is a lock, an open file or the like, which copies of the module must share."""
     containers = (torch.nn.Module, torch.Tensor, dict, list, tuple, functools.partial)
     if isinstance(value, (*containers, types.MethodType)):
@@ -165,7 +165,7 @@ class Replica:
 
         shared = {id(value) for _, value in _reachable(template)}
         reachable = list(_reachable(module))
-        tables: list[tuple[str, Any, torch.nn.Module | None]]
+        tables: list[tuple[str, object, torch.nn.Module | None]]
         tables = [(prefix, vars(part), part) for prefix, part in module.named_modules()]
         tables += [
             (p, v, None) for p, v in reachable if type(v) in _RESTORED and id(v) not in shared
@@ -192,7 +192,7 @@ class Replica:
         self._undo: list[Callable[[], None]] = []
         self.on_return: object = None
 
-    def tensors(self) -> list[Any]:
+    def tensors(self) -> list[torch.Tensor]:
         return list(starmap(operator.getitem, self._firsts))
 
     def steps_to_reset(self) -> Iterator[None]:
@@ -244,7 +244,7 @@ class Replicas:
         self.template, self._names = template, names
         self._idle: dict[Modes, list[Replica]] = {}
 
-    def borrow(self, tensors: Tensors, held: list[Any] | None, modes: Modes = None) -> Loan:
+    def borrow(self, tensors: Tensors, held: list[object] | None, modes: Modes = None) -> Loan:
         """A replica to load `tensors` into, for as long as the loan or `held` lives."""
         idle = self._idle.setdefault(modes, [])
         loan = held[-1] if held else None

@@ -55,12 +55,8 @@ class Expected:
         self, structure: PyTreeDef, outputs: Sequence[Output], declared: bool, loose: bool
     ) -> None:
         """With `loose`, any structure with the right number of leaves will do."""
-        self.structure, self.outputs, self.declared, self._loose = (
-            structure,
-            outputs,
-            declared,
-            loose,
-        )
+        self.structure, self.outputs = structure, outputs
+        self.declared, self._loose = declared, loose
         self.one_tensor = structure == _ONE_LEAF
         self.matrices = list(sparse.find(structure))
 

@@ -95,7 +95,7 @@ def to_parts(tensor: torch.Tensor) -> object:
     return _with_parts(BCSR, tensor.shape, parts)
 
 
-def with_result_flags(declared: object) -> Any:
+def with_result_flags(declared: object) -> object:
     """`output_shapes`, with its sparse arrays marked as sorted and unique, which results are."""
 
     def marked(node: Any) -> object:

@@ -158,10 +158,10 @@ class TwiceDifferentiable(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., torch.Tensor],
         types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        args: Sequence[torch.Tensor] = (),
+        kwargs: Mapping[str, torch.Tensor] | None = None,
     ) -> object:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)

@@ -77,7 +77,7 @@ def _is_array(value: object) -> bool:
     return type(value) is np.ndarray and not value.dtype.hasobject
 
 
-def _read(value: Any) -> Contents:
+def _read(value: object) -> Contents:
     if isinstance(value, np.ndarray):
         return {ITEMS: (value.tobytes(), value.dtype, *value.shape)}
     if isinstance(value, torch.Tensor):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torch2jax._tracing import containers, objects, sparse
 from torch2jax._tracing.records import Record, named_tuple
+
+T = TypeVar("T")
 
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, torch.Tensor)
 
@@ -47,7 +49,7 @@ def hides_arrays(leaf: object) -> bool:
     return False
 
 
-def open_arguments(tree: Any) -> Any:
+def open_arguments(tree: T) -> T:
     def open_leaf(leaf: object) -> object:
         if isinstance(leaf, ARRAY_TYPES):
             return leaf
@@ -59,7 +61,7 @@ def open_arguments(tree: Any) -> Any:
     return jax.tree.map(open_leaf, tree)
 
 
-def open_results(tree: Any) -> Any:
+def open_results(tree: object) -> object:
     return jax.tree.map(_open_result, tree, is_leaf=lambda node: isinstance(node, PackedSequence))
 
 
