@@ -26,7 +26,9 @@ nav:
       - devices.md
       - migration.md
   - Reference:
+      - limits.md
       - guarantees.md
+      - conformance.md
       - errors.md
       - performance.md
       - architecture.md

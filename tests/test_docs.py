@@ -76,7 +76,8 @@ def test_no_block_escapes_by_its_language(name):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_named_targets_and_files_exist(name):
-    targets = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
+    rules = re.findall(r"^(\w[\w. -]*):(?!=)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = " ".join(rules).split()
     folders = r"(?<![\w/])(?:\.ci|benchmarks|cpp|docs|examples|tests|torch2jax)/[\w./-]*"
     for command in commands(PAGES[name]):
         for target in re.findall(r"\bmake ([\w.-]+)", command):

@@ -110,9 +110,8 @@ class StrategySearch:
             traits.draws = attempt.drew
         if program.is_plain:  # None of the above makes a difference to it.
             before = dataclasses.replace(traits)
-        if (
-            "in-place" in text and "leaf" in text
-        ):  # Autograd stops such a write, but names no input.
+        # Autograd stops such a write, but names no input.
+        if "in-place" in text and "leaf" in text:
             traits.written_inputs = frozenset(range(count))
         if "cudnn_rnn" in text.lower().replace(" ", "_"):
             traits.avoids_cudnn = True
