@@ -25,7 +25,10 @@ swap_no_execution = jax.no_execution.swap_local
 
 
 def allow_everywhere(effect: type[Effect]) -> None:
-    """Let an unordered effect appear under jit, control flow, checkpoint and custom rules."""
+    """Let an unordered effect appear under jit, control flow, checkpoint and custom rules.
+
+    Each has a list of the effects that it allows: https://github.com/jax-ml/jax/issues/11916
+    """
     effects.lowerable_effects.add_type(effect)
     effects.control_flow_allowed_effects.add_type(effect)
     effects.remat_allowed_effects.add_type(effect)

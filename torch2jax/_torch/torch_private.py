@@ -17,7 +17,8 @@ _C: Any = torch._C
 TORCH_LIBRARY: str = _C.__file__
 
 # The classes that libraries have registered as pytrees, each with its `flatten_fn` and
-# `unflatten_fn`. Torch's pytree module as a whole is private.
+# `unflatten_fn`. Torch's pytree module as a whole is private:
+# https://github.com/pytorch/pytorch/issues/65761
 PYTREE_NODES = torch.utils._pytree.SUPPORTED_NODES
 
 # The thread's state. Torch offers context managers for most of it, but they are written in Python,
@@ -102,7 +103,10 @@ def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
 
 
 def storage_holders(tensor: torch.Tensor) -> int:
-    """How many tensors use its memory, those that only C++ holds included."""
+    """How many tensors use its memory, those that only C++ holds included.
+
+    A method for this was reverted: https://github.com/pytorch/pytorch/pull/139426
+    """
     storage = tensor.untyped_storage()
     return _C._storage_Use_Count(identity(storage))
 
@@ -387,4 +391,5 @@ class RemedyKernels(_ThreadKernels):
 
 
 # Attention in the form that has every derivative. The public switch for it is process-wide.
+# https://github.com/pytorch/pytorch/issues/116350
 math_attention: Callable[..., Sequence[torch.Tensor]] = torch._scaled_dot_product_attention_math

@@ -62,6 +62,7 @@ ROWS = (
         When.HIGHER_ORDER,
         _attention,
         "The backwards of the fused kernels have no derivative.",
+        issue="https://github.com/pytorch/pytorch/issues/116350",
         nodes="ScaledDotProduct",
     ),
 )

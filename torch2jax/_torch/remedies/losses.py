@@ -120,6 +120,7 @@ ROWS = (
             When.HIGHER_ORDER,
             _ctc_loss,
             "Its backward has no derivative.",
+            "https://github.com/pytorch/pytorch/issues/70108",
             nodes="CtcLoss",
         )
         for operator in ("ctc_loss.IntList", "ctc_loss.Tensor")

@@ -76,7 +76,8 @@ def _row(operator: str, formula: Operator, nodes: str) -> Remedy:
         "The second backward treats the saved statistics as constants, so a third is silently "
         "wrong. So is any derivative of the backward under torch.vmap."
     )
-    return Remedy(operator, When.HIGHER_ORDER, like_original(formula), reason, nodes=nodes)
+    issue = "https://github.com/pytorch/pytorch/issues/186256"
+    return Remedy(operator, When.HIGHER_ORDER, like_original(formula), reason, issue, nodes)
 
 
 ROWS = (
