@@ -223,7 +223,7 @@ class Differences:
         # At a kink or a jump, the slopes on the two sides are not the slope across.
         gap = np.maximum(abs((b - a) / STEP - slope), abs((d - c) / STEP - slope))
         # A jump too small for that test spoils the slope by about this third difference.
-        gap = np.maximum(gap, 100 * abs((d - a) - 3 * (c - b)) / STEP)
+        gap = np.maximum(gap, 100 * abs((d - a) - 2 * (c - b)) / STEP)
         rounding = self.reference.case.eps * (1 + abs(c)) / STEP
         return np.where(gap + 1e3 * rounding <= 1e-3 * (1 + abs(slope)), slope, np.nan)
 

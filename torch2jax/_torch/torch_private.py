@@ -207,9 +207,9 @@ def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
 
 # Kernels of our own.
 
-# Torch has no public names for an overload of an operator, or for a set of dispatch keys.
+# Torch has no public name for an overload of an operator.
 Overload: TypeAlias = Any
-KeySet: TypeAlias = Any
+KeySet: TypeAlias = torch.DispatchKeySet
 
 
 class _ThreadKernels:
@@ -223,7 +223,7 @@ class _ThreadKernels:
 
     def __init__(self) -> None:
         self._key = _C._parse_dispatch_key(self.key_name)
-        self._keys = _C.DispatchKeySet(self._key)
+        self._keys = torch.DispatchKeySet(self._key)
         self._libraries: list[Any] = []
         self._registered = False
         self._registering = threading.RLock()
@@ -343,7 +343,7 @@ class DrawKernels(_ThreadKernels):
             return result
         if is_composite or "generator" not in names:
             return proceed()
-        if keys.has(_C.DispatchKey.CPU) or given.get("generator") is not None:
+        if keys.has(torch.DispatchKey.CPU) or given.get("generator") is not None:
             generator, position = self._choose(given.get("generator")), names.index("generator")
             if position < len(args):
                 args = (*args[:position], generator, *args[position + 1 :])
@@ -358,7 +358,7 @@ plain_draws = functools.partial(
     functools.reduce(
         or_,
         (
-            _C.DispatchKeySet(_C._parse_dispatch_key(f"FuncTorch{name}"))
+            torch.DispatchKeySet(_C._parse_dispatch_key(f"FuncTorch{name}"))
             for name in ("DynamicLayerFrontMode", "DynamicLayerBackMode", "VmapMode")
         ),
     ),
