@@ -30,7 +30,8 @@ def dataset() -> tuple[jax.Array, jax.Array]:
 
 
 def train(net: nn.Module, steps: int, autocast: torch.dtype | None) -> None:
-    apply, params, state = wrap_module(net, autocast=autocast)
+    # torch.vmap cannot batch BatchNorm's backward in mixed precision, so the three rows loop.
+    apply, params, state = wrap_module(net, autocast=autocast, vmap_method="sequential")
     aggregate = torch2jax(UPGrad())  # It solves quadratic programs in NumPy, which is no obstacle.
     optimizer = optax.sgd(LEARNING_RATE)
     x, y = dataset()

@@ -250,6 +250,8 @@ TRANSFORMS = {
 
 
 # The second derivatives of `solve` are left out: KeOps compiles scores of formulas for them.
+# A Hessian through a custom backward loops over its rows, and says so.
+@pytest.mark.filterwarnings("ignore:.*loops over its rows:torch2jax.FallbackWarning")
 @pytest.mark.parametrize(
     ("case", "name"),
     [("rbf", name) for name in TRANSFORMS]

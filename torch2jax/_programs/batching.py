@@ -64,13 +64,16 @@ class Batched(Derived):
         return self._vmap(body, run._replace(vmapped=(*run.vmapped, size)), tensors)
 
     def _vmap(self, body: Body, run: Run, tensors: Tensors) -> Tensors:
-        count, columns = len(self.mapped), pick(tensors, self.mapped)
+        shared = self._written_without_rows()
+        mapped, columns = (*self.mapped, *shared), pick(tensors, self.mapped)
+        columns += [tensors[i].expand(run.vmapped[-1], *tensors[i].shape) for i in shared]
+        count = len(mapped)
         if run.attempt.rows_draw_without_key:
             columns.append(torch.empty(run.vmapped[-1], device="cpu"))
 
         def for_row(*row: torch.Tensor) -> tuple[torch.Tensor, ...]:
             inside = run._replace(markers=(*run.markers, *row[count:]))
-            return (*body(inside, replaced(tensors, self.mapped, row[:count])),)
+            return (*body(inside, replaced(tensors, mapped, row[:count])),)
 
         randomness.current().enter_vmap()
         results = torch.vmap(for_row)(*columns)
@@ -78,6 +81,15 @@ class Batched(Derived):
             tape.number_rows(result) if spec.is_token else result
             for spec, result in zip(self.outputs, results, strict=True)
         ]
+
+    def _written_without_rows(self) -> Indices:
+        """The unmapped operands that each row needs its own of. A counter is not among them: it
+        is the same in all rows, and the function may read it."""
+        function = self.function
+        if not function.traits.writes_rows_to_inputs:
+            return ()
+        written = (function.updated_inputs | function.traits.written_inputs) - set(self.mapped)
+        return tuple(i for i in sorted(written) if self.inputs[i].dtype.is_floating_point)
 
     def _loop(self, body: Body, run: Run, tensors: Tensors, size: int) -> Tensors:
         columns = {index: tensors[index].unbind() for index in self.mapped}

@@ -123,6 +123,7 @@ class RootFunction(Protocol):
     inputs: tuple[Spec, ...]  # Every derived program's operands begin with these.
     weights: int  # How many leading operands are a module's weights.
     seeded: bool  # Whether the last operand is a key.
+    updated_inputs: frozenset[int]  # The state whose new value is a result.
     eager: Callable[[], object]  # A weak reference to its programs compiled for eager calls.
     exported: list[object]  # Runners that no executable owns.
 

@@ -31,6 +31,9 @@ class FunctionTraits:
     # The inputs that it, or its backward, writes to. It gets clones of those.
     written_inputs: frozenset[int] = frozenset()
     writes_to_cotangents: bool = False
+    # Under `torch.vmap` it writes a row's values to an input without rows, as BatchNorm does to
+    # statistics that the rows share. Each row then gets its own.
+    writes_rows_to_inputs: bool = False
     # It calls `torch.autograd.grad`, so a derivative of it is really one of a higher order.
     takes_gradients: bool = False
     # It does so without first calling `requires_grad_()` on its inputs.

@@ -5,6 +5,7 @@ This is the only code that writes to `FunctionTraits` and `ProgramHistory`.
 
 import dataclasses
 import math
+import re
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,9 @@ from torch2jax._runtime.input_guard import InputWasWritten
 from torch2jax._runtime.strategies import is_proof, lacks_second_derivative, strategies_for
 from torch2jax._torch.devices import Device
 from torch2jax._torch.randomness import KEY_UNREAD
+
+# What `torch.vmap` says of a write from a tensor with rows to one without.
+_WROTE_ROWS = re.compile(r"were not batched|inplace arithmetic|doesn't match the broadcast shape")
 
 
 class _Failure(NamedTuple):
@@ -113,6 +117,9 @@ class StrategySearch:
         # Autograd stops such a write, but names no input.
         if "in-place" in text and "leaf" in text:
             traits.written_inputs = frozenset(range(count))
+        if attempt.strategy.loops < len(program.rows) and _WROTE_ROWS.search(text):
+            written = program.function.updated_inputs | traits.written_inputs
+            traits.writes_rows_to_inputs |= bool(written)
         if "cudnn_rnn" in text.lower().replace(" ", "_"):
             traits.avoids_cudnn = True
         # Under `torch.vmap` no tensor requires grad, whatever the function is given.
@@ -139,17 +146,15 @@ class StrategySearch:
             program.function.traits.why_autograd = no_vjp.reason
 
         # The loop is there to stay once no strategy with fewer loops is left to try.
-        faster = [
-            strategy
-            for strategy in strategies_for(program)
-            if strategy.by_pulls == chosen.by_pulls and strategy.loops < chosen.loops
-        ]
+        faster = [s for s in strategies_for(program) if _loops_less(s, chosen)]
         no_vmap = next((final[strategy] for strategy in faster if strategy in final), None)
         is_settled = all(strategy in history.ruled_out for strategy in faster)
         asked_for = program.function.options.vmap_method != "auto"
         newly_loops = chosen.loops and is_settled and not (asked_for or history.why_loop)
         if newly_loops:
-            history.why_loop = no_vmap.reason if no_vmap else "it calls code made by torch.compile"
+            # The first failure is the cause, and may have come in an earlier call.
+            reasons = (why for s, why in history.ruled_out.items() if _loops_less(s, chosen))
+            history.why_loop = next(reasons) if faster else "it calls code made by torch.compile"
         fallback_warnings.warn(
             program.function,
             no_vjp.reason if no_vjp else "",
@@ -157,3 +162,7 @@ class StrategySearch:
             next((failure.line for failure in (no_vmap, no_vjp) if failure), None),
             attempt.met_custom_backward,
         )
+
+
+def _loops_less(strategy: Strategy, than: Strategy) -> bool:
+    return strategy.by_pulls == than.by_pulls and strategy.loops < than.loops
