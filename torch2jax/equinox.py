@@ -17,6 +17,7 @@ except ModuleNotFoundError as error:
 
 from torch2jax._api import layers
 from torch2jax._api.module import Arrays
+from torch2jax._tracing.module_modes import Mode
 from torch2jax._tracing.module_targets import Method
 
 __all__ = ["TorchModule"]
@@ -92,7 +93,8 @@ class TorchModule(eqx.nn.StatefulLayer):
         params: The parameters that require grad, under torch's names. They are the layer's only
             floating leaves.
         index: `state.get(layer.index)` is a dict of the buffers. `None` if there are none.
-        inference: What `eqx.nn.inference_mode` sets. It starts as `not module.training`.
+        inference: What `eqx.nn.inference_mode` sets. It starts as whether all of the module is in
+            eval mode. While it is false, parts that alone were in eval mode stay so.
 
     Example:
         ```python
@@ -130,7 +132,7 @@ class TorchModule(eqx.nn.StatefulLayer):
         buffers = {name: state.pop(name) for name in sorted(self.architecture.buffers)}
         self.frozen = {name: _Fixed(value) for name, value in state.items()}
         self.index = _InitialBuffers(buffers) if buffers else None
-        self.inference = not training
+        self.inference = training is False
 
     def is_stateful(self) -> bool:
         return self.index is not None
@@ -149,7 +151,7 @@ class TorchModule(eqx.nn.StatefulLayer):
 
         def run(training: bool) -> tuple[object, Arrays]:
             result, updates = self.architecture.call(
-                (training, training),
+                self._mode(training),
                 (self.params, frozen | buffers),
                 args,
                 kwargs,
@@ -172,8 +174,13 @@ class TorchModule(eqx.nn.StatefulLayer):
     def to_torch(self, state: eqx.nn.State | None = None) -> torch.nn.Module:
         """A new torch module with this layer's weights and mode, and the buffers in `state`."""
         frozen = {name: fixed.value() for name, fixed in self.frozen.items()}
-        mode = (not self.inference, not self.inference)
+        mode = self._mode(not self.inference)
         return self.architecture.to_torch(mode, self.params, frozen | self._buffers(state))
+
+    def _mode(self, training: bool) -> Mode:
+        # `inference` has no third value for a module whose parts differ, so false stands for that.
+        mode = None if training and self.architecture.has_mixed_modes else training
+        return mode, mode
 
     def _buffers(self, state: eqx.nn.State | None) -> Arrays:
         if self.index is None:

@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 
 from torch2jax._api import layers
 from torch2jax._api.module import Arrays
+from torch2jax._tracing.module_modes import Mode
 from torch2jax._tracing.module_targets import Method
 
 __all__ = ["TorchModule"]
@@ -23,7 +24,7 @@ __all__ = ["TorchModule"]
 class TorchModule(nnx.Module):
     """A torch module as an NNX layer. Call it as you would call the module.
 
-    `train()`, `eval()` and `nnx.view` set its mode, which starts as the module's own.
+    `train()`, `eval()` and `nnx.view` set its mode. Until then each part keeps its own.
 
     Args:
         module: A `torch.nn.Module`, whose weights are copied, or a function without arguments that
@@ -69,7 +70,7 @@ class TorchModule(nnx.Module):
             }
         )
         self.rngs = rngs["dropout" if "dropout" in rngs or "default" in rngs else "params"].fork()
-        self.deterministic = self.use_running_average = not training
+        self.deterministic = self.use_running_average = _opposite(training)
 
     def __call__(self, *args: object, rngs: nnx.Rngs | None = None, **kwargs: object) -> Any:
         """The module's result. Its draws come from `rngs`, if given, instead of the layer's own."""
@@ -111,11 +112,15 @@ class TorchModule(nnx.Module):
         """A new torch module with this layer's weights, buffers and mode."""
         return self.architecture.to_torch(self._mode(), *self._weights())
 
-    def _mode(self) -> layers.Mode:
-        return not self.deterministic, not self.use_running_average
+    def _mode(self) -> Mode:
+        return _opposite(self.deterministic), _opposite(self.use_running_average)
 
     def _weights(self) -> tuple[Arrays, Arrays]:
         def values(variables: Mapping[str, nnx.Variable[jax.Array]]) -> Arrays:
             return {name: variable[...] for name, variable in variables.items()}
 
         return values(self.params), values(self.state)
+
+
+def _opposite(flag: bool | None) -> bool | None:
+    return None if flag is None else not flag

@@ -53,12 +53,12 @@ class Block(nn.Module):
 def test_one_wrap_trains_and_evaluates(jit):
     net = Block()
     apply, params, state = wrap_module(net)
-    assert apply.train is apply and apply.eval.train is apply and apply.eval is apply.eval
-    y, state = jit(apply.train)(params, state, X, train=2.0, training=3.0)
+    assert apply.eval.train is apply.train and apply.eval is apply.eval
+    y, state = jit(apply)(params, state, X, train=2.0, training=3.0)
     assert_close([y, state], [net(tensor(X), 2.0, 3.0), dict(net.named_buffers())])
     assert state["fixed.num_batches_tracked"] == 0
     stored = pickle.loads(pickle.dumps(apply.eval))
-    trained = copy.deepcopy(net)(tensor(X))
+    trained = copy.deepcopy(net).train()(tensor(X))
     expected = [net.eval()(tensor(X)), state]
     assert_close([jit(f)(params, state, X) for f in (apply.eval, stored)], [expected] * 2)
     assert_close(stored.train(params, state, X)[0], trained)

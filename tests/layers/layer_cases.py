@@ -48,3 +48,15 @@ def train_in_torch(net, steps=3):
         loss(net(tensor(X))).backward()
         optimizer.step()
     return dict(net.state_dict())
+
+
+def mixed_modes(root_trains):
+    """A pretrained part in eval mode beside a new one, as in fine-tuning."""
+    net = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)).train(root_trains)
+    net[0].eval(), net[1].train()
+    return net
+
+
+def batches_counted(net):
+    net(tensor(X))
+    return [int(part.num_batches_tracked) for part in net]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from layer_cases import X, block, loss, partly_frozen, train_in_torch
+from layer_cases import X, batches_counted, block, loss, mixed_modes, partly_frozen, train_in_torch
 from support import assert_close, normal, tensor
 from torch import nn
 
@@ -212,3 +212,14 @@ class Features(nn.Module):
 def test_a_bad_source_is_refused(source, key, error, message):
     with pytest.raises(error, match=message):
         TorchModule(source, key=key)
+
+
+@pytest.mark.parametrize("root_trains", [False, True])
+def test_inference_mode_reaches_every_part_of_a_module_with_mixed_modes(root_trains):
+    net = mixed_modes(root_trains)
+    layer, state = with_state(net)
+    for model in (layer, eqx.nn.inference_mode(layer)):
+        _, state = call(model, X, state)
+        counts = [int(state.get(layer.index)[f"{i}.num_batches_tracked"]) for i in (0, 1)]
+        assert counts == batches_counted(net)
+        net.eval()

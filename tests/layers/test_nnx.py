@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from layer_cases import SometimesNoisy, X, block, loss, partly_frozen, train_in_torch
+from layer_cases import (
+    SometimesNoisy,
+    X,
+    batches_counted,
+    block,
+    loss,
+    mixed_modes,
+    partly_frozen,
+    train_in_torch,
+)
 from support import assert_close, normal, tensor
 from torch import nn
 
@@ -101,6 +110,18 @@ def test_a_parent_sets_the_mode(starts_training):
     assert_close(call(view, X), net.train()(tensor(X)))
     assert_close(call(model, X), net.eval()(tensor(X)))  # With the statistics that the view left.
     assert "use_running_average" in nnx.view_info(model)
+
+
+@pytest.mark.parametrize("root_trains", [False, True])
+def test_parts_keep_their_modes_until_one_is_set_for_all(root_trains):
+    net = mixed_modes(root_trains)
+    layer = layer_of(net)
+    for method in (None, "eval", "train"):
+        if method:
+            getattr(layer, method)(), getattr(net, method)()
+        call(layer, X)
+        counts = [int(layer.state[f"{i}.num_batches_tracked"][...]) for i in (0, 1)]
+        assert counts == batches_counted(net)
 
 
 def test_a_view_sets_dropout_and_statistics_apart():

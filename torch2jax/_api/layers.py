@@ -15,13 +15,12 @@ from torch2jax._api.module import Apply, Arrays, arrays_of, load_into, refuse_na
 from torch2jax._errors import BridgeError
 from torch2jax._options import Options
 from torch2jax._tracing.arguments import flatten_call
-from torch2jax._tracing.module_modes import switched
+from torch2jax._tracing.module_modes import Mode, mode_of, switched
 from torch2jax._tracing.module_structure import Opaque, describe
 from torch2jax._tracing.module_targets import Method, Trainable, weights_of
 from torch2jax._tracing.replicas import duplicate
 
 Source = torch.nn.Module | Callable[[], torch.nn.Module]
-Mode = tuple[bool, bool]  # Whether the module trains, and whether its normalisation layers do.
 
 
 class Architecture:
@@ -30,6 +29,7 @@ class Architecture:
     def __init__(self, target: Trainable, options: Options) -> None:
         self._target, self._apply = target, Apply(target, (), options)
         self.name = target.name
+        self.has_mixed_modes = mode_of(target.template) is None
         self.buffers = frozenset(weight.name for weight in target.weights if weight.is_buffer)
 
     def __repr__(self) -> str:
@@ -88,8 +88,8 @@ def split(
     method: Method,
     options: dict[str, object],
     frozen_as_bits: bool = False,
-) -> tuple[Architecture, Arrays, Arrays, bool]:
-    """A layer's architecture, its `params` and `state`, and whether it starts in train mode."""
+) -> tuple[Architecture, Arrays, Arrays, bool | None]:
+    """A layer's architecture, its `params` and `state`, and the mode that it starts in."""
     settings = options_from(options)
     if isinstance(source, torch.nn.Module):
         module, (params, state) = source, arrays_of(type(source).__name__, weights_of(source))
@@ -102,12 +102,8 @@ def split(
             f"not {type(source).__name__}."
         )
     refuse_narrowing(module)
-    return (
-        _architecture_of(module, method, settings, frozen_as_bits),
-        params,
-        state,
-        module.training,
-    )
+    architecture = _architecture_of(module, method, settings, frozen_as_bits)
+    return architecture, params, state, mode_of(module)
 
 
 def _build(build: Callable[[], torch.nn.Module], key: jax.Array) -> tuple[torch.nn.Module, Arrays]:

@@ -16,6 +16,7 @@ from torch2jax._options import Options
 from torch2jax._tracing import convert
 from torch2jax._tracing.arguments import Call, Operand, as_operand, flatten_call
 from torch2jax._tracing.calling import Weight
+from torch2jax._tracing.module_modes import Mode, mode_of
 from torch2jax._tracing.module_targets import Method, Trainable, weights_of
 
 Arrays = dict[str, jax.Array]
@@ -35,7 +36,8 @@ class Apply(Wrapper):
             for index, hooks in target.hooks.items()
         }
         self._as_wrapped: Apply | None = None  # Set in one that was made for another mode.
-        self._other_modes: dict[tuple[bool, bool], Apply] = {}
+        self._other_modes: dict[Mode, Apply] = {}
+        self._mode = mode_of(target.template)
 
     @property
     def train(self) -> "Apply":
@@ -47,9 +49,9 @@ class Apply(Wrapper):
         """The same function in eval mode."""
         return self._in_mode(False, False)
 
-    def _in_mode(self, training: bool, norms_training: bool) -> "Apply":
+    def _in_mode(self, training: bool | None, norms_training: bool | None) -> "Apply":
         first, mode = self._as_wrapped or self, (training, norms_training)
-        if training == norms_training == first._target.template.training:
+        if training == norms_training == first._mode:
             return first
         if mode not in first._other_modes:
             other = Apply(first._target.in_mode(*mode), (), first._options)

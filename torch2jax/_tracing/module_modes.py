@@ -6,6 +6,9 @@ import torch
 
 from torch2jax._tracing.replicas import duplicate
 
+# Whether a module trains, and whether its normalisation layers do. None is as it was wrapped.
+Mode = tuple[bool | None, bool | None]
+
 
 class _RefuseTensorWork(torch.overrides.TorchFunctionMode):
     """Stops a `train()` of the module's own from using the weights.
@@ -41,11 +44,21 @@ class _RefuseTensorWork(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def switched(module: torch.nn.Module, training: bool, norms_training: bool) -> torch.nn.Module:
-    """A copy in this mode. Layers with running statistics are in the mode `norms_training`."""
+def mode_of(module: torch.nn.Module) -> bool | None:
+    """Whether it trains, or None if only some of its parts do."""
+    modes = {part.training for part in module.modules()}
+    return modes.pop() if len(modes) == 1 else None
+
+
+def switched(
+    module: torch.nn.Module, training: bool | None, norms_training: bool | None
+) -> torch.nn.Module:
+    """A copy in this mode. Layers with running statistics are in the mode `norms_training`.
+
+    None leaves each part in the mode that it has.
+    """
     twin = duplicate(module, share_all_tensors=True)
-    # In the module's own mode, submodules that were set apart on purpose stay as they are.
-    if training != module.training:
+    if training is not None and training != mode_of(module):
         with _RefuseTensorWork(type(module).__name__, training):
             twin.train(training)
     if norms_training != training:

@@ -250,7 +250,7 @@ class Trainable(_ModuleTarget):
             )
         return holding(self.template, self._recorded)
 
-    def in_mode(self, training: bool, norms_training: bool) -> "Trainable":
+    def in_mode(self, training: bool | None, norms_training: bool | None) -> "Trainable":
         """The same target in another mode, which may differ for the normalisation layers."""
         twin = copy.copy(self)
         module = holding(self.template, self._recorded)
