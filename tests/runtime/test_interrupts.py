@@ -145,7 +145,9 @@ def test_an_interrupt_at_each_line_of_a_step_spoils_nothing(case, files, request
         assert torchs_state() == before, place
         assert_close(action(), expected, 1e-4)
     gc.collect()
-    assert torchs_state() == before and reached > max(100, 0.9 * len(places))
+    # Where the optimizations are off, or torch is too old for them, only the input guard is left.
+    least = 50 if "large" in case else 100
+    assert torchs_state() == before and reached > max(least, 0.9 * len(places))
 
 
 @pytest.mark.slow

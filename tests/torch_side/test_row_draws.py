@@ -11,7 +11,7 @@ import torch.distributions as D
 import torch.nn.functional as F
 import torch.utils.checkpoint
 from modes import PAIRWISE, in_modes
-from support import Counted, assert_close, normal
+from support import Counted, assert_close, normal, tensor
 from torch import nn
 
 from torch2jax import FallbackWarning, torch2jax, wrap_module
@@ -49,7 +49,19 @@ def reseeded(x):
     return x * first + torch.rand(6)
 
 
+def adds_in_place(x):
+    h = x.sin()
+    h += torch.randn_like(h)
+    h[0] = h[1] * torch.rand(6)
+    return h
+
+
 OPERATORS = {
+    "noise added in place": adds_in_place,
+    "a fill with probabilities": lambda x: x * torch.empty(4, 6).bernoulli_(x.detach().sigmoid()),
+    "Beta": lambda x: D.Beta(x.exp(), 2.0).rsample(),
+    "Dirichlet": lambda x: D.Dirichlet(x.exp()).rsample((2,)),
+    "Multinomial": lambda x: x * D.Multinomial(5, logits=x).sample(),
     "dropout": lambda x: F.dropout(F.dropout(x, 0.3).T, 0.4),
     "dropout in place": lambda x: F.dropout(2 * x, 0.3, inplace=True),
     "channel dropout": lambda x: F.dropout1d(x, 0.5) + F.dropout2d(x.view(2, 2, 2, 3)).view(4, 6),
@@ -130,6 +142,23 @@ def test_a_batch_is_one_call_and_each_row_has_its_own_calls_draw(name):
             assert counted.calls_in(functools.partial(batch, *args)) == 1
 
 
+@pytest.mark.cpu_only("it repeats the draw with the CPU's seed")
+@pytest.mark.filterwarnings("ignore:.*loops over its rows")
+def test_a_dirichlet_draw_has_torchs_gradient_and_no_second_derivative():
+    seeds = []
+    note_seed = torch2jax(lambda x: seeds.append(torch.initial_seed()) or x)
+    note_seed(XS, rng=KEYS[0]).block_until_ready()
+    leaf = tensor(XS[0]).requires_grad_()
+    torch.manual_seed(seeds[-1])
+    OPERATORS["Dirichlet"](leaf).sin().sum().backward()
+    f, _ = keyed(OPERATORS["Dirichlet"])
+    loss = lambda x: jnp.sin(f(x, KEYS[0])).sum()
+    for derivative in (jax.jit(jax.grad(loss)), jax.jit(jax.jacfwd(loss))):
+        assert_close([derivative(XS[0]) for _ in range(3)], [leaf.grad] * 3, 1e-4)
+    with pytest.raises(Exception, match="Dirichlet"):
+        jax.block_until_ready(jax.hessian(loss)(XS[0]))
+
+
 def seeds_its_own(x):
     generator = torch.Generator(x.device).manual_seed(5)
     return x * torch.multinomial(torch.ones(6), 6, generator=generator) + torch.rand(6)
@@ -146,6 +175,13 @@ def seeds_first(x):
     return x * torch.rand(6)
 
 
+def adds_behind_a_view(x):
+    total = torch.zeros(4, 6)
+    view = total.T
+    total += x * torch.rand(6)
+    return view
+
+
 HARD_TO_BATCH = {
     "fork_rng": forked,
     "manual_seed": reseeded,
@@ -154,7 +190,10 @@ HARD_TO_BATCH = {
     "a generator of its own": seeds_its_own,
     "a view of a tensor without rows": fills_a_view,
     "a vmap of its own": torch.vmap(lambda row: F.dropout(row), randomness="different"),
-    "Beta": lambda x: D.Beta(x.exp(), 2.0).rsample(),
+    "a check that reads values": lambda x: D.MultivariateNormal(
+        x[0], x.T @ x + torch.eye(6)
+    ).rsample(),
+    "a write to a tensor that has a view": adds_behind_a_view,
     "rejection": lambda x: x * D.VonMises(x.detach(), 2.0).sample(),
 }
 

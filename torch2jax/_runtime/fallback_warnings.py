@@ -19,9 +19,13 @@ _said: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
 
 def users_line(error: BaseException) -> Line | None:
-    """The innermost line of the error's traceback outside torch, Python and this package."""
+    """The innermost line of the error's traceback outside torch, Python and this package.
+
+    One in an installed library counts only if there is no other.
+    """
     lines = [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
-    return next((line for line in reversed(lines) if _is_users(line[0])), None)
+    users = [line for line in reversed(lines) if _is_users(line[0])]
+    return min(users, key=lambda line: "-packages" in line[0], default=None)
 
 
 def _is_users(filename: str) -> bool:

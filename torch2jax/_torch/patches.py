@@ -8,11 +8,13 @@ import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
+from torch.autograd.function import FunctionCtx
+from torch.distributions import Dirichlet
 
 from torch2jax._torch import torch_private
 from torch2jax._torch.thread_state import Undo, protected
@@ -130,6 +132,35 @@ def _on_handover(original: Callable[[object], bool]) -> Callable[[object], bool]
     return enter
 
 
+class _DirichletDraw(torch.autograd.Function):
+    """Gives a draw its gradient. Torch's own is old-style, so Beta and Dirichlet would loop."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(draw: torch.Tensor, concentration: torch.Tensor) -> torch.Tensor:
+        return draw.clone()
+
+    @staticmethod
+    def setup_context(ctx: FunctionCtx, inputs: tuple[torch.Tensor, ...], output: object) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, cotangent: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, torch_private.dirichlet_backward(ctx, cotangent)
+
+
+def _on_dirichlet(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def rsample(self: Dirichlet, sample_shape: Sequence[int] = ()) -> torch.Tensor:
+        if not _thread.hooks:
+            return original(self, sample_shape)
+        concentration = self.concentration.expand(*sample_shape, *self.concentration.shape)
+        draw = torch_private.draw_dirichlet(concentration.detach())
+        return _DirichletDraw.apply(draw, concentration)
+
+    return rsample
+
+
 def _compiler_attribute(module: str, name: str) -> Change:
     """The compiler takes seconds to import, so it is patched only once something has done that."""
     return Change(
@@ -143,6 +174,7 @@ _HOOKS = Patch(
     _compiler_attribute(*torch_private.COMPILED_CODE_ENTRY),
     attribute(torch.utils.checkpoint, "check_backward_validity", _on_reentrant_checkpoint),
     attribute(threading.Condition, "__enter__", _on_handover),
+    attribute(Dirichlet, "rsample", _on_dirichlet),
 )
 
 # Taken when no weight requires grad, attention's fast path zeroes padded rows. A module's value

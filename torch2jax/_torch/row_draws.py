@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 _FILLS = "bernoulli|cauchy|exponential|geometric|log_normal|normal|random|uniform"
 _WRITES_A_DRAW = re.compile(f"(kaiming_)?({_FILLS})_|.*(dropout|rrelu).*")
+_IN_PLACE = re.compile("[a-z].*_|__setitem__|__i(add|sub|mul|div|truediv)__")
 # These fill a tensor of their own making, which has rows only if their first argument has.
 _DRAWS_INSIDE = re.compile("gumbel_softmax|scaled_dot_product_attention|multi_head_attention_.*")
 
@@ -319,7 +320,7 @@ def _place(position: int, call: RandomCall) -> tuple[object, ...]:
 
 
 class _GiveRowsToFills(torch.overrides.TorchFunctionMode):
-    """Lets `torch.empty(3).normal_()` work, as `torch.distributions` writes it.
+    """Lets `torch.empty(3).normal_()` work, as `torch.distributions` writes it, and `h += noise`.
 
     A tensor without rows cannot take a draw for each. If the function has just made it, and nothing
     else uses its memory, it is exchanged for one with rows, under the same Python object.
@@ -338,9 +339,13 @@ class _GiveRowsToFills(torch.overrides.TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        writes, draws_inside = _kind(name)
+        writes, draws_inside, in_place = _kind(name)
+        if in_place and args:
+            for other in (*args[1:], *kwargs.values()):
+                if isinstance(other, torch.Tensor):
+                    self._exchange(args[0], functools.partial(_batched_like, other=other))
         if writes and (name.endswith("_") or kwargs.get("inplace")) and kwargs.get("training", 1):
-            self._exchange(args[0] if args else kwargs.get("tensor"))
+            self._exchange(args[0] if args else kwargs.get("tensor"), self._rows.with_rows)
         elif draws_inside and args:
             first = self._rows.with_rows(args[0])
             args = [first if argument is args[0] else argument for argument in args]
@@ -349,18 +354,18 @@ class _GiveRowsToFills(torch.overrides.TorchFunctionMode):
             self._new.add(id(result))
         return result
 
-    def _exchange(self, tensor: torch.Tensor | None) -> None:
-        if tensor is None or id(tensor) not in self._new:
+    def _exchange(self, tensor: object, with_rows: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        if not isinstance(tensor, torch.Tensor) or id(tensor) not in self._new:
             return
-        batched = self._rows.with_rows(tensor)
+        batched = with_rows(tensor)
         # The two holders are the tensor, and the storage object that counts them.
         if batched is not tensor and torch_private.storage_holders(unwrap(tensor)) <= 2:
             torch.utils.swap_tensors(tensor, batched)
 
 
 @functools.cache
-def _kind(name: str) -> tuple[bool, bool]:
-    return bool(_WRITES_A_DRAW.fullmatch(name)), bool(_DRAWS_INSIDE.fullmatch(name))
+def _kind(name: str) -> list[bool]:
+    return [bool(kind.fullmatch(name)) for kind in (_WRITES_A_DRAW, _DRAWS_INSIDE, _IN_PLACE)]
 
 
 def noting_layouts(function: Callable[[], T], layouts: Layouts) -> T:

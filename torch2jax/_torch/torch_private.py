@@ -366,6 +366,9 @@ plain_draws = functools.partial(
 transform_depth: Callable[[], int] = STACKS[0][0]
 # The derivative of a draw from a gamma distribution with respect to its concentration.
 gamma_slope: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = torch._standard_gamma_grad
+# The two halves of `Dirichlet.rsample`, which joins them in a function that `torch.func` refuses.
+draw_dirichlet: Callable[[torch.Tensor], torch.Tensor] = torch._sample_dirichlet
+dirichlet_backward: Callable[..., torch.Tensor] = torch.distributions.dirichlet._Dirichlet.backward
 
 
 class RemedyKernels(_ThreadKernels):

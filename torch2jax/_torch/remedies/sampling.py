@@ -59,7 +59,8 @@ def _taps(
     # On pixels 1, -1, 1, ... the slope is positive in odd cells, and zero where a point is clipped.
     backward = getattr(torch.ops.aten, f"grid_sampler_{axes}d_backward")
     ones = torch.ones_like(points[..., 0]).unsqueeze(1)
-    slope = backward(ones, 1 - line % 2 * 2, points, mode, padding, aligned, (False, True))[1]
+    # It is asked for both gradients, because under vmap torch 2.10 cannot leave one out.
+    slope = backward(ones, 1 - line % 2 * 2, points, mode, padding, aligned, (True, True))[1]
     slope = slope[..., 0].reshape(coordinate.shape)
     odd = slope > 0
     if padding == _REFLECTION:
