@@ -144,7 +144,10 @@ def test_only_the_layers_import_their_libraries(tmp_path):
 @pytest.mark.slow
 @pytest.mark.clients
 def test_both_layers_work_from_a_wheel_outside_the_checkout(tmp_path):
-    pytest.importorskip("flax"), pytest.importorskip("equinox"), pytest.importorskip("pip")
+    pytest.importorskip("flax"), pytest.importorskip("equinox")
+    # Not imported: on Python 3.11 that would break a later import of setuptools, as Inductor's.
+    if not any(importlib.metadata.distributions(name="pip")):
+        pytest.skip("needs pip")
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
     checkout = pathlib.Path(__file__).parents[1]
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout], check=True)
