@@ -30,6 +30,7 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("MiniLM step", partial(w.training_step, w.minilm), TORCH, 1.05),
     ("MLP, as a Flax layer", partial(w.layer_step, w.flax_step), WRAP_MODULE, 1.05),
     ("MLP, as an Equinox layer", partial(w.layer_step, w.equinox_step), WRAP_MODULE, 1.05),
+    ("Equinox, under filter_jit", partial(w.layer_step, w.filtered_step), WRAP_MODULE, 1.05),
     ("KeOps step", w.keops_loss, TORCH, 1.05),
     ("vmap(grad), 1,024 rows", w.gradient_per_row, TORCH, 1.5),
     ("Per example, MLP", partial(w.gradient_per_example, w.mlp_with_dropout), TORCH, 3),

@@ -166,13 +166,25 @@ def flax_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
     return functools.partial(jax.jit(jax.value_and_grad(objective)), params, rest, x)
 
 
-def equinox_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
+def filtered_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
+    """With what `eqx.filter_jit` spends in Python on every call, and its wait for the result."""
     import equinox as eqx
 
     from torch2jax.equinox import TorchModule
 
     step = eqx.filter_jit(eqx.filter_value_and_grad(lambda layer, x: loss(layer(x))))
     return functools.partial(step, TorchModule(net), x)
+
+
+def equinox_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
+    """Under the same `jax.jit` as `our_step`, with the layer split once."""
+    import equinox as eqx
+
+    from torch2jax.equinox import TorchModule
+
+    params, rest = eqx.partition(TorchModule(net), eqx.is_inexact_array)
+    step = jax.jit(jax.value_and_grad(lambda params, x: loss(eqx.combine(params, rest)(x))))
+    return functools.partial(step, params, x)
 
 
 def layer_step(step: Callable[[nn.Module, jax.Array], Callable[[], Any]]) -> Work:
