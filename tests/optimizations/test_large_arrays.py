@@ -102,6 +102,7 @@ class Hooked:
 
 @needs_new_torch
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU computes in place")
+@pytest.mark.needs_optimization("in_place_gradients")
 def test_a_large_gradient_is_computed_in_jaxs_array():
     hooked = Hooked(first_kept=9)
     *_, last = hooked.gradients(2)
@@ -152,6 +153,7 @@ def train(loss, steps=3, jit=jax.jit):
 
 
 @needs_new_torch
+@pytest.mark.needs_optimization("shared_weights")
 def test_a_training_step_does_not_copy_large_weights(jit):
     addresses = []
     loss = wide(lambda weight: addresses.append(torch.func.debug_unwrap(weight).data_ptr()))
@@ -214,6 +216,7 @@ def test_a_hook_that_writes_to_a_weight_never_gets_jaxs():
 
 
 @needs_new_torch
+@pytest.mark.needs_optimization("shared_weights")
 def test_a_late_write_to_a_lent_weight_is_an_error():
     step, _ = train(wide(lambda weight: weight.data.zero_() if weight[0, 0] > 5 else None))
     with pytest.raises(Exception, match=r"wrote to params\['weight'\].*copy_inputs=True"):
