@@ -208,6 +208,33 @@ def test_works_with_jit_disabled_and_static_argnames():
         assert_close(jax.grad(lambda x: f(x, 3))(1.0 * jnp.ones(())), 3)
 
 
+AT_A_NUMBER = {
+    "grad": lambda f, x: jax.grad(lambda y: f(y).real)(x),
+    "jvp": lambda f, x: jax.jvp(f, (x,), (x,)),
+    "vjp": lambda f, x: jax.vjp(f, x)[1](x),
+    "linearize": lambda f, x: jax.linearize(f, x)[1](x),
+    "jvp of jvp": lambda f, x: jax.jvp(lambda y: jax.jvp(f, (y,), (y,))[1], (x,), (x,)),
+    "hessian": lambda f, x: jax.hessian(f, holomorphic=isinstance(x, complex))(x),
+}
+
+
+@pytest.mark.parametrize("declared", [False, True], ids=["probed", "declared"])
+@pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
+@pytest.mark.parametrize("number", [0.7, 0.7 + 0.2j])
+@pytest.mark.parametrize("name", AT_A_NUMBER)
+def test_derivatives_at_a_python_number(name, number, x64, declared):
+    with jax.enable_x64(x64):
+        shapes = {"output_shapes": ShapeDtypeStruct((), jnp.result_type(number))}
+        f = torch2jax(torch.sin, **(shapes if declared else {}))
+        for _ in range(3):
+            assert_close(AT_A_NUMBER[name](f, number), AT_A_NUMBER[name](jnp.sin, number))
+
+
+def test_a_python_integer_beside_the_differentiated_number():
+    f = torch2jax(lambda x, n: x**n)
+    assert_close(jax.grad(f, (0, 1), allow_int=True)(2.0, 3)[0], 12.0)
+
+
 def test_debug_nans_reports_the_call():
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
         torch2jax(functools.partial(torch.log))(-jnp.ones(2))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax._src import core, dispatch, effects
 from jax._src.interpreters.partial_eval import new_eqn_recipe
 from jax.extend import source_info_util
@@ -15,13 +16,18 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 # Outside all transformations, a call can skip `bind` and go straight to its executable.
 is_eager: Callable[[], bool] = core.trace_ctx.is_top_level
-# The value behind a tracer of an eager `grad`, or None where tracing has none.
-concrete_value: Callable[[object], jax.Array | None] = core.to_concrete_value
 
 x64_flag = jax.enable_x64
 # The handler cannot afford a `with` block for this flag, which stops JAX from running anything.
 read_no_execution = jax.no_execution.get_local
 swap_no_execution = jax.no_execution.swap_local
+
+
+def concrete_value(operand: object) -> jax.Array | np.ndarray | None:
+    """The value behind a tracer of an eager `grad`, or None where tracing has none."""
+    value = core.to_concrete_value(operand)
+    # `grad(f)(1.0)` keeps the Python number inside its tracer.
+    return np.asarray(value) if isinstance(value, int | float | complex) else value
 
 
 def allow_everywhere(effect: type[Effect]) -> None:
