@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from jax import ShapeDtypeStruct
-from modes import PAIRWISE, in_modes
+from modes import MODES, PAIRWISE, in_modes
 from support import Counted, assert_close, normal, tensor
 from torch_code import DTYPES, VIEWS
 
@@ -218,21 +218,21 @@ AT_A_NUMBER = {
 }
 
 
-@pytest.mark.parametrize("declared", [False, True], ids=["probed", "declared"])
+@in_modes([mode for mode in MODES if not mode.jitted])
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
 @pytest.mark.parametrize("number", [0.7, 0.7 + 0.2j])
 @pytest.mark.parametrize("name", AT_A_NUMBER)
-def test_derivatives_at_a_python_number(name, number, x64, declared):
+def test_derivatives_at_a_python_number(name, number, x64, mode):
     with jax.enable_x64(x64):
-        shapes = {"output_shapes": ShapeDtypeStruct((), jnp.result_type(number))}
-        f = torch2jax(torch.sin, **(shapes if declared else {}))
+        f = mode.wrap(torch.sin, ShapeDtypeStruct((), jnp.result_type(number)))
         for _ in range(3):
             assert_close(AT_A_NUMBER[name](f, number), AT_A_NUMBER[name](jnp.sin, number))
 
 
 def test_a_python_integer_beside_the_differentiated_number():
     f = torch2jax(lambda x, n: x**n)
-    assert_close(jax.grad(f, (0, 1), allow_int=True)(2.0, 3)[0], 12.0)
+    for _ in range(3):
+        assert_close(jax.grad(f, (0, 1), allow_int=True)(2.0, 3)[0], 12.0)
 
 
 def test_debug_nans_reports_the_call():
