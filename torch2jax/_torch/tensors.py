@@ -10,6 +10,7 @@ StorageRef = weakref.ref[torch.UntypedStorage]
 
 # The plain tensor under all of `torch.func`'s wrappers, with vmap's axes in place.
 unwrap = torch.func.debug_unwrap
+storage_address = torch_private.storage_address
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -49,11 +50,6 @@ def has_memory(tensor: torch.Tensor) -> bool:
         )
 
 
-def storage_address(tensor: torch.Tensor) -> int:
-    """Where its storage begins. The storage's own `data_ptr()` would count as a write."""
-    return torch_private.address(tensor) - int(tensor.storage_offset()) * tensor.itemsize
-
-
 def watch_storage(tensor: torch.Tensor) -> StorageRef:
     """A reference that lives for as long as any tensor uses this memory."""
     return weakref.ref(tensor.untyped_storage())
@@ -75,10 +71,13 @@ def differs(original: torch.Tensor, lent: torch.Tensor) -> bool:
         parts = list(zip(*map(torch_private.parts_of, (original, lent)), strict=False))
         return any(differs(*pair) for pair in parts) if parts else torch_private.version(lent) > 0
     with torch_private.plain_tensors():
-        is_same_memory = torch_private.address(original) == torch_private.address(lent)
-        if is_same_memory and (original.shape, original.stride()) == (lent.shape, lent.stride()):
+        if _place(original) == _place(lent):
             return False
         return not same_bits(original, lent.to(original.device))
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    return torch_private.address(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

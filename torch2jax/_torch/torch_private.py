@@ -119,8 +119,8 @@ identity: Callable[[torch.Generator | torch.UntypedStorage], int] = attrgetter("
 is_zero_tensor = _C.TensorBase._is_zerotensor
 CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 FAKE_TENSOR = "FakeTensor"
-# Unlike `data_ptr()`, this asks for no right to write.
-address: Callable[[torch.Tensor], int] = _C._data_address
+# Where a tensor's storage begins. Unlike `data_ptr()`, this asks for no right to write.
+storage_address: Callable[[torch.Tensor], int] = _C._data_address
 storage_id: Callable[[torch.Tensor], int] = _C._storage_address
 # From now on any write to the tensor's storage, and any request for a writable pointer, raises
 # `WRITE_REFUSED` before it happens. Torch made this for its compiler, hence the wording.
@@ -135,6 +135,11 @@ LAZY_CLONE_FAILED = re.compile(r"Materializing a storage in the loop function|CO
 PARAMETER_FLAG = "_is_param"
 # A leaf of a given class, without a call of that class's constructor.
 make_subclass: Callable[..., torch.Tensor] = torch.Tensor._make_subclass
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where its first value is, which for a view such as `table[3]` is inside its storage."""
+    return storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def can_clone_lazily(tensor: torch.Tensor) -> bool:
