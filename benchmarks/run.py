@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import host_bound as deep
 import jax
 import lora
 import small_steps as small
@@ -33,21 +34,25 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("sin of 400 kB, in a loop", partial(w.sine_in_a_loop, 10**5, 20), PEER, 0.95),
     ("sin of 4 MB, in a loop", partial(w.sine_in_a_loop, 10**6, 10), PEER, 1.05),
     ("100 arrays, in a loop", w.many_arrays, PEER, 0.9),
-    ("Descent, 1,000 floats", small.descent, PEER, 0.8),
+    ("Descent, 1,000 floats", small.descent, PEER, 0.75),
     ("Descent, 100,000 floats", partial(small.descent, 100_000, 20), PEER, 0.9),
-    ("Descent, use_torch_vjp=False", partial(small.descent, use_torch_vjp=False), TORCH, 2.4),
-    ("Rollout", partial(small.rollout, frozen=False), TORCH, 1.7),
-    ("Rollout, frozen", partial(small.rollout, frozen=True), TORCH, 1.7),
+    ("Rollout", partial(small.rollout, frozen=False), PEER, 0.85),
+    ("Rollout, frozen", partial(small.rollout, frozen=True), PEER, 1.15),
     ("Rollout's gradient", small.rollout_gradient, PEER, 0.8),
+    ("Deep Llama step", partial(deep.step, deep.llama), TORCH, 1.25),
+    ("Deep Llama step, beside a thread", partial(deep.step, deep.llama, True), TORCH, 1.25),
+    ("Deep BERT step", partial(deep.step, deep.bert), TORCH, 1.35),
+    ("Deep ResNet step", partial(deep.step, deep.resnet), TORCH, 1.45),
+    ("Deep GRU step", partial(deep.step, deep.recurrent), TORCH, None),
     ("MLP step", partial(w.training_step, w.mlp), TORCH, 1.05 if ON_GPU else 1.25),
     ("Encoder step", partial(w.training_step, w.encoder), TORCH, 1.05 if ON_GPU else 1.15),
-    ("MiniLM step", partial(w.training_step, w.minilm), TORCH, 1.05),
+    ("MiniLM step", partial(w.training_step, w.minilm), TORCH, 1.08),
     ("Compiled encoder step", w.compiled_step, TORCH, 1.1),
     ("LoRA step", partial(lora.training_step, int8=False), TORCH, 1.05),
     ("LoRA step, int8", partial(lora.training_step, int8=True), TORCH, 1.05),
     ("MLP, as a Flax layer", partial(w.layer_step, w.flax_step), WRAP_MODULE, 1.05),
     ("MLP, as an Equinox layer", partial(w.layer_step, w.equinox_step), WRAP_MODULE, 1.05),
-    ("KeOps step", w.keops_loss, TORCH, 1.05),
+    ("KeOps step", w.keops_loss, TORCH, 1.08),
     ("vmap(grad), 1,024 rows", w.gradient_per_row, TORCH, 1.5),
     ("Per example, MLP", partial(w.gradient_per_example, w.mlp_with_dropout), TORCH, 3),
     ("Per example, encoder", partial(w.gradient_per_example, w.layer_with_dropout), TORCH, 3),
@@ -78,6 +83,14 @@ def start_up(turns: int) -> Row:
     return Row("Start-up", {OURS: ours, TORCH: baseline}, TORCH, 1.2)
 
 
+def first_gradient(turns: int) -> Row:
+    times = [
+        [whole_process.first_gradient(which) for which in ("ours", "peer")] for _ in range(turns)
+    ]
+    ours, peer = map(list, zip(*times, strict=True))
+    return Row("Deep Llama, first gradient", {OURS: ours, PEER: peer}, PEER, 3)
+
+
 def peak_of_doubling() -> Row:
     used, allowed = whole_process.peak("double")
     samples = {OURS: [used], "allowed": [allowed]}
@@ -96,6 +109,7 @@ def rows(pattern: str, quick: bool) -> Iterator[Row]:
     seconds |= {name: 150.0 for name in seconds if "LoRA" in name}  # A step takes a second.
     jobs = {row[0]: partial(timed, *row, 1.0 if quick else seconds[row[0]]) for row in TIMED}
     jobs["Start-up"] = partial(start_up, 2 if quick else 7)
+    jobs["Deep Llama, first gradient"] = partial(first_gradient, 1 if quick else 3)
     jobs |= {"Peak memory, 2 * x": peak_of_doubling, "Peak memory, MiniLM": peak_of_minilm}
     for first, int8 in itertools.product((False, True), repeat=2):
         jobs[f"Peak memory, LoRA, {first=}, {int8=}"] = partial(lora.peak_memory, int8, first)

@@ -10,13 +10,13 @@ from timing import OURS, TORCH, Work
 from torch import nn
 from workloads import DEVICE, bridges, jitted, loss, normal
 
-from torch2jax import torch2jax, tree_j2t, wrap_module
+from torch2jax import tree_j2t, wrap_module
 
 _smooth_l1 = nn.functional.smooth_l1_loss
 _ROLLOUT_STEPS = 50
 
 
-def descent(size: int = 1000, steps: int = 100, **options: Any) -> Work:
+def descent(size: int = 1000, steps: int = 100) -> Work:
     """Gradient descent on a torch loss. The update is JAX's, and the time is that of one step."""
     start, target = normal(size), normal(size, seed=1)
 
@@ -38,7 +38,6 @@ def descent(size: int = 1000, steps: int = 100, **options: Any) -> Work:
         return x, value
 
     functions = bridges(_smooth_l1, start, target)
-    functions[OURS] = torch2jax(_smooth_l1, **options)
     return Work({**jitted(functions, descend, start, target), TORCH: plain}, steps)
 
 
@@ -57,26 +56,36 @@ def _in_torch(net: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return x
 
 
+def _with_weights(net: nn.Module, x: jax.Array) -> tuple[dict[str, Any], Any]:
+    """Each bridge's function of the weights and `x`, and the weights."""
+    apply, params, state = wrap_module(net)
+    functions = bridges(lambda params, x: torch.func.functional_call(net, params, x), params, x)
+    functions[OURS] = lambda params, x: apply(params, state, x)[0]
+    return functions, params
+
+
+def _rolled_out(f: Any) -> Any:
+    return lambda params, x: _in_jax(functools.partial(f, params), x)
+
+
 def rollout(frozen: bool) -> Work:
     net, x = _dynamics()
     if frozen:
-        ours = functools.partial(jax.jit(functools.partial(_in_jax, torch2jax(net))), x)
+        functions = bridges(net.requires_grad_(False), x)
+        rolled = jitted(functions, lambda f: functools.partial(_in_jax, f), x)
     else:
-        apply, params, state = wrap_module(net)
-        rolled = jax.jit(lambda params, x: _in_jax(lambda x: apply(params, state, x)[0], x))
-        ours = functools.partial(rolled, params, x)
+        functions, params = _with_weights(net, x)
+        rolled = jitted(functions, _rolled_out, params, x)
     plain = functools.partial(torch.no_grad()(_in_torch), net, tree_j2t(x))
-    return Work({OURS: ours, TORCH: plain}, _ROLLOUT_STEPS)
+    return Work({**rolled, TORCH: plain}, _ROLLOUT_STEPS)
 
 
 def rollout_gradient() -> Work:
     net, x = _dynamics()
-    apply, params, state = wrap_module(net)
-    functions = bridges(lambda params, x: torch.func.functional_call(net, params, x), params, x)
-    functions[OURS] = lambda params, x: apply(params, state, x)[0]
+    functions, params = _with_weights(net, x)
 
     def gradient(f: Any) -> Any:
-        return jax.grad(lambda params, x: loss(_in_jax(functools.partial(f, params), x)))
+        return jax.grad(lambda params, x: loss(_rolled_out(f)(params, x)))
 
     weights, tensor = dict(net.named_parameters()), tree_j2t(x)
 

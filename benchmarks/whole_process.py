@@ -1,4 +1,4 @@
-"""What only a process of its own can measure: start-up time and peak memory."""
+"""What only a process of its own can measure: start-up, a first gradient and peak memory."""
 
 import pathlib
 import re
@@ -19,6 +19,27 @@ def start_up(which: str) -> float:
     start = time.time()
     code = f"{START_UP[which]}; import time; print(time.time())"
     return float(subprocess.check_output([sys.executable, "-P", "-c", code], text=True)) - start
+
+
+def first_gradient(which: str) -> float:
+    """The seconds from a model in torch to its first gradient in JAX, for "ours" or the "peer"."""
+    command = [sys.executable, __file__, "first gradient", which]
+    return float(subprocess.check_output(command, text=True).split()[-1])
+
+
+def _time_first_gradient(which: str) -> float:
+    import host_bound
+    import jax
+    import workloads as w
+
+    make_step = {"ours": w.our_step, "peer": w.peer_step}[which]
+    # Libraries load, and the peer's extension compiles, when they are first used.
+    jax.block_until_ready(make_step(*w.mlp())())
+    net, x = host_bound.llama()
+    w.torch_step(net, x)()
+    start = time.perf_counter()
+    jax.block_until_ready(make_step(net, x)())
+    return time.perf_counter() - start
 
 
 def peak(which: str) -> tuple[float, float]:
@@ -78,4 +99,7 @@ def _measure(which: str) -> tuple[int, int]:
 
 
 if __name__ == "__main__":
-    print(*_measure(sys.argv[1]))
+    if sys.argv[1] == "first gradient":
+        print(_time_first_gradient(sys.argv[2]))
+    else:
+        print(*_measure(sys.argv[1]))

@@ -12,7 +12,7 @@ import torch
 from timing import CALLBACK, OURS, PEER, TORCH, WRAP_MODULE, Work
 from torch import nn
 
-from torch2jax import torch2jax, tree_j2t, wrap_module
+from torch2jax import torch2jax, tree_j2t, tree_t2j, wrap_module
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -91,7 +91,7 @@ def encoder() -> tuple[nn.Module, jax.Array]:
     return nn.TransformerEncoder(layer, 2).to(DEVICE), normal(16, 64, 128)
 
 
-class _Hidden(nn.Module):
+class Hidden(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -107,7 +107,7 @@ def minilm() -> tuple[nn.Module, jax.Array]:
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
     tokens = np.random.default_rng(0).integers(1000, 30000, (16, 64))
-    return _Hidden(model).eval().to(DEVICE), jnp.asarray(tokens)
+    return Hidden(model).eval().to(DEVICE), jnp.asarray(tokens)
 
 
 def loss(y: Any) -> Any:
@@ -131,6 +131,16 @@ def our_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
     apply, params, state = wrap_module(net)
     step = jax.jit(jax.value_and_grad(lambda params, x: loss(apply(params, state, x)[0])))
     return functools.partial(step, params, x)
+
+
+def peer_step(net: nn.Module, x: jax.Array) -> Callable[[], Any]:
+    import wrap_torch2jax
+
+    weights, tensor = {name: w.detach() for name, w in net.named_parameters()}, tree_j2t(x)
+    forward = functools.partial(torch.func.functional_call, net)
+    wrapped = wrap_torch2jax.torch2jax(forward, weights, tensor)
+    step = jax.jit(jax.value_and_grad(lambda params, x: loss(wrapped(params, x))))
+    return functools.partial(step, tree_t2j(weights), x)
 
 
 def training_step(make: Callable[[], tuple[nn.Module, jax.Array]]) -> Work:
