@@ -1,8 +1,9 @@
-"""The layers and containers that users may have stored, and the code that wrote `stored/v2/`.
+"""The layers and containers that users may have stored, and the code that wrote them.
 
-The committed files come from commit b8f56c3. With that commit installed, run this in this folder:
+`stored/v2/` comes from commit b8f56c3, and `stored/v3/` from c1a7866. With that commit installed,
+run this in this folder:
 
-    python -c "import stored_layers; stored_layers.write()"
+    python -c "import stored_layers as s; s.write(s.V2)"
 """
 
 import pickle
@@ -14,7 +15,7 @@ from stored_cases import FOLDER, Net, X, cases
 
 from torch2jax import register_container, torch2jax, wrap_module
 
-V2 = FOLDER / "v2"
+V2, V3 = FOLDER / "v2", FOLDER / "v3"
 
 
 @register_container
@@ -46,26 +47,27 @@ def equinox_layer():
     return eqx.nn.make_with_state(TorchModule)(Net(), chunk_size=2)
 
 
-def write():
+def write(folder):
     import equinox as eqx
     import orbax.checkpoint as ocp
     from flax import nnx
 
     from torch2jax.equinox import TorchModule
 
-    V2.mkdir()
-    (V2 / "wrappers.pkl").write_bytes(pickle.dumps(cases() | {"eval": wrap_module(Net())[0].eval}))
+    folder.mkdir()
+    wrappers = cases() | {"eval": wrap_module(Net())[0].eval}
+    (folder / "wrappers.pkl").write_bytes(pickle.dumps(wrappers))
     average = update(update(Average(), jnp.array(1.0))[0], jnp.array(3.0))[0]
-    (V2 / "container.pkl").write_bytes(pickle.dumps(average))
-    (V2 / "container_structure.pkl").write_bytes(pickle.dumps(jax.tree.flatten(average)))
+    (folder / "container.pkl").write_bytes(pickle.dumps(average))
+    (folder / "container_structure.pkl").write_bytes(pickle.dumps(jax.tree.flatten(average)))
 
     layer = flax_layer()
     layer(X)
-    (V2 / "flax.pkl").write_bytes(pickle.dumps(layer))
+    (folder / "flax.pkl").write_bytes(pickle.dumps(layer))
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(V2.resolve() / "flax", nnx.state(layer))
+        checkpointer.save(folder.resolve() / "flax", nnx.state(layer))
 
     layer, state = equinox_layer()
     state = layer(X, state)[1]
-    eqx.tree_serialise_leaves(V2 / "layer.eqx", (layer, state))
-    (V2 / "equinox.pkl").write_bytes(pickle.dumps((layer, state, TorchModule(Net().eval()))))
+    eqx.tree_serialise_leaves(folder / "layer.eqx", (layer, state))
+    (folder / "equinox.pkl").write_bytes(pickle.dumps((layer, state, TorchModule(Net().eval()))))

@@ -1,4 +1,4 @@
-"""What was stored opens whole: in format 1 (commit e907d7b), in format 2 (b8f56c3), and today."""
+"""What was stored opens whole: in formats 1 (commit e907d7b), 2 (b8f56c3), 3 (c1a7866), today."""
 
 import copy
 import pickle
@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 import stored_cases
 import stored_layers
+import stored_mutable
 import torch
 from stored_cases import FOLDER, OPTIONS, SPD, Net, X
-from stored_layers import V2, Average, update
+from stored_layers import V2, V3, Average, update
+from stored_mutable import NAMES, Keeper
 from support import assert_close, tensor
 
 import torch2jax
@@ -23,6 +25,7 @@ STORED = {
     "pickle 1": FOLDER / "pickle.pkl",
     "cloudpickle 1": FOLDER / "cloudpickle.pkl",
     "pickle 2": V2 / "wrappers.pkl",
+    "pickle 3": V3 / "wrappers.pkl",
 }
 
 
@@ -40,15 +43,23 @@ def loaded(request):
     return pickle.loads(library.dumps(pickle.loads(STORED[request.param].read_bytes())))
 
 
-@pytest.fixture(params=["as stored", "stored again"])
-def load(request):
-    """Opens a file of format 2."""
+@pytest.fixture(params=[V2, V3], ids=["format 2", "format 3"])
+def folder(request):
+    return request.param.resolve()
 
-    def load(name):
-        found = pickle.loads((V2 / name).read_bytes())
+
+@pytest.fixture(params=["as stored", "stored again"])
+def unpickle(request):
+    def unpickle(path):
+        found = pickle.loads(path.read_bytes())
         return found if request.param == "as stored" else pickle.loads(pickle.dumps(found))
 
-    return load
+    return unpickle
+
+
+@pytest.fixture
+def load(folder, unpickle):
+    return lambda name: unpickle(folder / name)
 
 
 def test_functions_and_methods(loaded):
@@ -195,11 +206,11 @@ def test_a_stored_flax_layer_trains_on(load):
 
 
 @pytest.mark.clients
-def test_a_flax_checkpoint_fits_a_new_layer():
+def test_a_flax_checkpoint_fits_a_new_layer(folder):
     nnx, ocp = pytest.importorskip("flax.nnx"), pytest.importorskip("orbax.checkpoint")
     layer = stored_layers.flax_layer()
     with ocp.StandardCheckpointer() as checkpointer:
-        nnx.update(layer, checkpointer.restore(V2.resolve() / "flax", nnx.state(layer)))
+        nnx.update(layer, checkpointer.restore(folder / "flax", nnx.state(layer)))
     assert_flax_layer_is_whole(layer)
 
 
@@ -210,10 +221,81 @@ def test_a_stored_equinox_layer_trains_on(load):
     assert_close(without_state(X), Net().eval()(tensor(X)))
 
 
-def test_stored_equinox_leaves_fit_a_new_layer():
+def test_stored_equinox_leaves_fit_a_new_layer(folder):
     eqx = pytest.importorskip("equinox")
-    found = eqx.tree_deserialise_leaves(V2 / "layer.eqx", stored_layers.equinox_layer())
+    found = eqx.tree_deserialise_leaves(folder / "layer.eqx", stored_layers.equinox_layer())
     assert_equinox_layer_is_whole(*found)
+
+
+def carried_by(net):
+    return [net.total, net.rate, net.steps, net.is_odd, net.hidden, net.seen, net.gain, net.offset]
+
+
+def assert_second_step_of_keeper(loss, grads, net):
+    """What was stored had been called once. `net` holds the state after its next step."""
+    twin = Keeper()
+    twin(tensor(X))
+    expected = twin(tensor(2 * X)).sin().sum()
+    expected.backward()
+    assert_close((loss, grads), (expected, {"gain": twin.gain.grad, "weight": twin.weight.grad}))
+    assert_close(carried_by(net), carried_by(twin))
+    assert list(map(type, carried_by(net))) == list(map(type, carried_by(twin)))
+
+
+def assert_carried_state_is_whole(apply, params, state):
+    def loss(params):
+        y, new_state = apply(params, state, 2 * X)
+        return jnp.sin(y).sum(), new_state
+
+    params = {name: state.get(name, value) for name, value in params.items()}
+    (value, new_state), grads = jax.jit(jax.value_and_grad(loss, has_aux=True))(params)
+    net = Keeper()
+    torch2jax.load_into(net, params, new_state)
+    assert new_state.keys() == state.keys()
+    assert_second_step_of_keeper(value, grads, net)
+
+
+@pytest.mark.parametrize("name", ["plain", "frozen in torch"])
+def test_a_stored_apply_carries_its_mutable_attributes_on(name, unpickle):
+    assert_carried_state_is_whole(*unpickle(V3 / "mutable.pkl")[name])
+
+
+def test_a_checkpoint_of_mutable_attributes_fits_a_new_wrapper():
+    apply, *fresh = torch2jax.wrap_module(Keeper(), mutable=NAMES)
+    stored = [dict(np.load(V3 / f"mutable_{part}.npz")) for part in ("params", "state")]
+    assert jax.eval_shape(lambda: stored) == jax.eval_shape(lambda: jax.device_get(fresh))
+    assert_carried_state_is_whole(apply, *stored)
+
+
+@pytest.mark.parametrize("way", ["pickle", pytest.param("orbax", marks=pytest.mark.clients)])
+def test_a_stored_flax_layer_carries_its_mutable_attributes_on(way):
+    nnx = pytest.importorskip("flax.nnx")
+    if way == "pickle":
+        layer = pickle.loads((V3 / "mutable_flax.pkl").read_bytes())
+    else:
+        layer = stored_mutable.flax_layer()
+        with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+            nnx.update(layer, checkpointer.restore(V3.resolve() / "mutable_flax", nnx.state(layer)))
+    loss, grads = nnx.jit(nnx.value_and_grad(lambda layer: jnp.sin(layer(2 * X)).sum()))(layer)
+    assert_second_step_of_keeper(loss, grads["params"], layer.to_torch())
+
+
+@pytest.mark.parametrize("way", ["pickle", "leaves"])
+def test_a_stored_equinox_layer_carries_its_mutable_attributes_on(way):
+    eqx = pytest.importorskip("equinox")
+    if way == "pickle":
+        layer, state = pickle.loads((V3 / "mutable_equinox.pkl").read_bytes())
+    else:
+        fresh = stored_mutable.equinox_layer()
+        layer, state = eqx.tree_deserialise_leaves(V3 / "mutable.eqx", fresh)
+
+    def loss(layer):
+        y, new_state = layer(2 * X, state)
+        return jnp.sin(y).sum(), new_state
+
+    layer = layer.with_written(state)
+    (value, state), grads = eqx.filter_jit(eqx.filter_value_and_grad(loss, has_aux=True))(layer)
+    assert_second_step_of_keeper(value, grads.params, layer.to_torch(state))
 
 
 def our_names_in(value):
