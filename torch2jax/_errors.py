@@ -33,6 +33,10 @@ class TryAgain(BridgeError):
     """The attempt has learnt what it needed from the start. Its strategy is not at fault."""
 
 
+class WriteRefused(TryAgain):
+    """Torch has refused a write to read-only memory, even if the function caught that error."""
+
+
 def summary(error: BaseException, width: int = 160) -> str:
     """The error's type and first line."""
     line = next(iter(str(error).strip().splitlines()), "")

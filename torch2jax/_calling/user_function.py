@@ -139,7 +139,7 @@ class UserFunction(Program):
             draws.seed([] if is_unused else run.attempt.device.read(unwrap(key)))
         results = self.call_user_code(self.leaves, run, tensors, key)
         device = run.attempt.device.torch_device
-        late = None if run.attempt.first_run else run.attempt.device.late_counters
+        late = None if run.attempt.plan.first_run else run.attempt.device.late_counters
         return [self.conform(i, y, device, run.leading, late) for i, y in enumerate(results)]
 
     def call_user_code(
@@ -147,26 +147,29 @@ class UserFunction(Program):
     ) -> T:
         """The one place where the user's code is called, but for the native path."""
         attempt, effects = run.attempt, self.traits.side_effects
-        if attempt.would_see_later_state:
+        if attempt.observed.would_see_later_state:
             raise BridgeError(
                 "changes an object that it captures, and reads that in its next call. This "
                 "derivative has to run it again, so the gradient would be that of another "
                 "function. Keep that state in wrap_module, or pass it in and return it."
             )
-        attempt.ran_vmapped |= bool(run.vmapped)
-        if attempt.backup is None and effects != {}:
-            attempt.backup = self.caller.back_up() if effects is None else Backup.of(effects)
-        arguments = self.as_arguments(tensors, attempt.first_run or attempt.seeks_writes)
+        attempt.observed.ran_vmapped |= bool(run.vmapped)
+        if attempt.observed.backup is None and effects != {}:
+            attempt.observed.backup = (
+                self.caller.back_up() if effects is None else Backup.of(effects)
+            )
+        arguments = self.as_arguments(tensors, attempt.plan.first_run or attempt.plan.seeks_writes)
         if self.options.autocast is not None:
             _set_autocast(self.options.autocast, attempt.device)
         try:
             if run.vmapped and (key is not None or run.markers):
-                layouts, higher_order = self.traits.draw_layouts, attempt.beyond_first_order
+                layouts, higher_order = self.traits.draw_layouts, attempt.plan.beyond_first_order
                 rows = RowDraws(attempt.device, key, run.markers, layouts, higher_order)
                 result = rows.run(lambda: _watched(step, arguments, tensors, run))
-            elif attempt.draw_layouts is not None:
+            elif attempt.plan.notes_layouts:
+                attempt.observed.draw_layouts = attempt.observed.draw_layouts or {}
                 watched = functools.partial(_watched, step, arguments, tensors, run)
-                result = noting_layouts(watched, attempt.draw_layouts)
+                result = noting_layouts(watched, attempt.observed.draw_layouts)
             else:
                 result = _watched(step, arguments, tensors, run)
         except NeedsTrial as need:
@@ -262,17 +265,22 @@ class UserFunction(Program):
             changed = [
                 i for i, pair in enumerate(zip(storages, now, strict=True)) if pair[0] != pair[1]
             ]
-        cloned, is_revealing = self.cloned_inputs(), attempt.first_run or attempt.seeks_writes
+        cloned, is_revealing = (
+            self.cloned_inputs(),
+            attempt.plan.first_run or attempt.plan.seeks_writes,
+        )
         if not (cloned or changed or is_revealing):
             return result, left
         writable = {index for index in cloned if index < self.weights}
         if is_revealing:  # Its widened weights were not read-only.
             widened = {index for index in self.widened if index < self.weights} - writable
             changed += [
-                i for i in widened if attempt.seeks_writes or _was_written(weights[i], given[i])
+                i
+                for i in widened
+                if attempt.plan.seeks_writes or _was_written(weights[i], given[i])
             ]
         if news := {*changed} - writable:
-            attempt.written_inputs = [*attempt.written_inputs, *news]
+            attempt.observed.written_inputs = [*attempt.observed.written_inputs, *news]
             raise TryAgain("writes to a weight")
         return result, {index: weights[index] for index in writable} | dict(left)
 
@@ -368,10 +376,10 @@ def _was_written(widened: torch.Tensor, given: torch.Tensor) -> bool:
 def _watched(step: Step[T], arguments: list[torch.Tensor], given: Tensors, run: Run) -> T:
     # The watch costs microseconds for each operator, which a plain training step cannot spare.
     # There it has little to find: a single `torch.func.vjp` hides no derivative.
-    if not (run.vmapped or run.func_levels > (0 if run.attempt.first_run else 1)):
+    if not (run.vmapped or run.func_levels > (0 if run.attempt.plan.first_run else 1)):
         return step(arguments, given, run)
     with TransformWatch() as watch:
         result = step(arguments, given, run)
-    run.attempt.took_gradients |= watch.takes_gradients
+    run.attempt.observed.took_gradients |= watch.takes_gradients
     watch.raise_caught_error(any_kind=bool(run.vmapped))
     return result

@@ -12,7 +12,6 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from torch2jax import _dtypes, _exception_classes
 from torch2jax._jax import (
-    checkpoint,
     eager_control_flow,
     effects,
     jax_private,
@@ -23,7 +22,6 @@ from torch2jax._jax import (
 )
 from torch2jax._jax.sharding import Arrays, Operands
 from torch2jax._programs.batching import Batched, Shared, batched_by_user
-from torch2jax._programs.checkpoints import bare, with_notes_of
 from torch2jax._programs.derivatives import Pushforward, Skipped, Taped
 from torch2jax._programs.program import Indices, Program, pick, replaced
 from torch2jax._programs.transposes import DeclaredLinear
@@ -108,11 +106,9 @@ def _jvp(primals: Arrays, tangents: Values, *, program: Program) -> tuple[Arrays
         linear = [ad.instantiate_zeros(tangent) for tangent in pick(tangents, program.linear)]
         moved = pick(bind(program, replaced(primals, program.linear, linear)), of)
     else:
-        forward = bare(program)
-        outputs = list(bind(with_notes_of(program, forward.derive(Taped, wrt)), primals))
-        token, inputs = outputs.pop(len(forward.outputs)), primals[: len(forward.inputs)]
-        pushforward = forward.derive(Pushforward, wrt, of)
-        moved = list(bind(pushforward, [*inputs, token, *pick(tangents, wrt)]))
+        *outputs, token = bind(program.derive(Taped, wrt), primals)
+        pushforward = program.derive(Pushforward, wrt, of)
+        moved = list(bind(pushforward, [*primals, token, *pick(tangents, wrt)]))
     zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     return outputs, replaced(zeros, of, moved)
 
@@ -122,10 +118,6 @@ def _transpose(cotangents: Values, *operands: Any, program: Program) -> Values:
     given = tuple(index for index, value in enumerate(cotangents) if type(value) is not ad.Zero)
     pulled: list[jax.Array | None] = [None] * len(operands)
     if not given:
-        return pulled
-    if (forward := bare(program)) is not program:
-        count = len(forward.inputs)
-        pulled[:count] = _transpose(cotangents, *operands[:count], program=forward)
         return pulled
     if not set(wanted) <= set(program.linear):
         return _transpose_declared(cotangents, operands, program, wanted, given)
@@ -171,14 +163,12 @@ def _conjugate(array: jax.Array) -> jax.Array:
 
 
 def _batch(axis: Any, operands: Arrays, dims: Dims, *, program: Program) -> tuple[Arrays, Dims]:
-    whole, program = program, bare(program)
-    count = len(program.inputs)
-    mapped = tuple(index for index, dim in enumerate(dims[:count]) if dim is not None)
+    mapped = tuple(index for index, dim in enumerate(dims) if dim is not None)
     if all(dim is None for dim in dims) and not program.seen_to_draw:
         # Even if tracing saw no draw, since a function may draw only on some data.
         if not (program.differentiates or program.shared or program.function.seeded):
             program = program.derive(Shared)
-        return bind(with_notes_of(whole, program), operands), [None] * len(whole.outputs)
+        return bind(program, operands), [None] * len(program.outputs)
     program.function.note_vmap(mapped)
     batched = None
     if program.differentiates and not set(mapped) <= set(program.linear):
@@ -186,9 +176,7 @@ def _batch(axis: Any, operands: Arrays, dims: Dims, *, program: Program) -> tupl
     if batched is None:
         batched = program.derive(Batched, axis.size, mapped)
     else:
-        mapped = tuple(range(count))
-    batched = with_notes_of(whole, batched)
-    mapped += tuple(range(count, len(operands)))  # A note has every level of rows.
+        mapped = tuple(range(len(operands)))
     columns = [
         batching.bdim_at_front(operands[index], dims[index], axis.size, axis.explicit_mesh_axis)
         for index in mapped
@@ -203,8 +191,6 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | No
     live: Indices = tuple(index for index, is_used in enumerate(used) if is_used)
     if not live and not equation.effects:
         return [False] * len(equation.invars), None
-    if checkpoint.has_notes(program):
-        return checkpoint.prune(used, equation)
     outputs = equation.outvars
     if live and all(program.outputs[index].is_token for index in live) and not program.is_ordered:
         if not program.skipped:
@@ -233,21 +219,20 @@ def _split_for_checkpoint(
 ) -> tuple[
     core.JaxprEqn | None, core.JaxprEqn | None, Sequence[bool], Sequence[bool], list[core.Var]
 ]:
-    """JAX's own rule, except that a recompute is compared with the first run.
-
-    A call that may draw, or that reads its own writes, is saved, since a repeat would differ.
-    """
+    """JAX's own rule, except that a call which a recompute could not reproduce is saved."""
     yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
     pairs = zip(equation.invars, staged, strict=True)
     residuals = [var for var, is_staged in pairs if isinstance(var, core.Var) and not is_staged]
     if any(unknown):
         return None, equation, yes, yes, residuals
+    program: Program = equation.params["program"]
     verdict = policy(call_p, *(var.aval for var in equation.invars), **equation.params)
-    if checkpoint.must_save(equation.params["program"]) or verdict in (True, Saveable):
+    has_memory = program.is_ordered and program.function.captured.has_memory
+    if program.seen_to_draw or has_memory or verdict in (True, Saveable):
         return equation, None, no, no, []
-    first, again, notes = checkpoint.split(equation)
-    recomputed = [index < len(again.outvars) for index in range(len(yes))]
-    return first, again, no, recomputed, residuals + notes
+    if program.may_draw:
+        equation = equation.replace(params={"program": program.derive(Shared)})
+    return equation, equation, no, yes, residuals
 
 
 ad.primitive_jvps[call_p] = _jvp
@@ -259,4 +244,3 @@ partial_eval.partial_eval_jaxpr_custom_rules[call_p] = _split_for_checkpoint
 mlir.register_lowering(call_p, lowering.lower, cacheable=False)
 jax_private.require_devices_when_lowering(call_p)
 eager_control_flow.free_with_their_bodies(call_p)
-checkpoint.save_no_notes_in_while_loops(call_p)

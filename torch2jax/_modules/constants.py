@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 import torch
 
 from torch2jax._modules.weights import PLAIN, dressed_like, needs_dressing
-from torch2jax._programs.program import Attempt
+from torch2jax._programs.attempt import Attempt
 from torch2jax._torch import read_only, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.tensors import differs, has_memory, unwrap
@@ -64,7 +64,7 @@ class Constants:
         if elsewhere is None:
             elsewhere = [i for i in self._may_move if not device.holds(self.originals[i])]
             self._elsewhere[device.torch_device] = elsewhere
-        needs_copies = elsewhere or copied or self._always_copied or attempt.seeks_writes
+        needs_copies = elsewhere or copied or self._always_copied or attempt.plan.seeks_writes
         if not (needs_copies or self._has_subclasses):
             return self._aliases, []
         lent, writable = list(self._aliases), []
@@ -74,7 +74,7 @@ class Constants:
         for index, name in enumerate(self.names):
             if name in copied or name in self._always_copied:
                 lent[index] = lent[index].clone()
-            elif attempt.seeks_writes:
+            elif attempt.plan.seeks_writes:
                 lent[index] = self._revealing_copy(index, lent[index], device)
             else:
                 continue

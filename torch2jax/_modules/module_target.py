@@ -106,10 +106,10 @@ class ModuleTarget(Target):
         if constants.originals:
             lent, writable = constants.lend(attempt, traits.written_constants)
         tensors = [*self._as_the_module_holds(weights), *lent]
-        saved = blueprint.watched_arrays.save(attempt.first_run) if blueprint.arrays else None
+        saved = blueprint.watched_arrays.save(attempt.plan.first_run) if blueprint.arrays else None
         storages = lent and constants.storages(lent)
         attributes = TensorAttributes(tensors)
-        hooks = _hook_tables(self.original()[0]) if attempt.first_run else ()
+        hooks = _hook_tables(self.original()[0]) if attempt.plan.first_run else ()
         twin = blueprint.take(tensors, run.held)
         try:
             result = self._invoke(blueprint, twin, args, kwargs)
@@ -123,9 +123,9 @@ class ModuleTarget(Target):
             on_tensors = attributes.restore(blueprint.tensor_names)
             if edits:
                 on_tensors |= {e.name for e in edits if id(e.change.node.value) in twin.on_tensors}
-            if attempt.seeks_writes:
-                attempt.written_constants |= {*constants.were_written(lent, writable)}
-                attempt.find_written_constants = functools.partial(
+            if attempt.plan.seeks_writes:
+                attempt.observed.written_constants |= {*constants.were_written(lent, writable)}
+                attempt.observed.find_written_constants = functools.partial(
                     constants.were_written, lent, writable
                 )
             blueprint.release(twin)
@@ -146,7 +146,7 @@ class ModuleTarget(Target):
             copies = {index: lent[index] for index in writable}
             self._refuse_lost_state(blueprint, run, traits, edits, written, on_tensors, copies)
         # Stand-ins for integers are all equal, and may hide what depends on their positions.
-        if traits.tried_after != self._earlier.revision and not attempt.finds_shapes:
+        if traits.tried_after != self._earlier.revision and not attempt.plan.finds_shapes:
             self._try_after_earlier_calls(blueprint, run, traits, {edit.name for edit in edits})
         return result, left
 
@@ -168,7 +168,7 @@ class ModuleTarget(Target):
         on_tensors: set[str],
         writable: Mapping[int, torch.Tensor],
     ) -> None:
-        if self._idle and run.attempt.sees_values:
+        if self._idle and run.attempt.plan.sees_values:
             edits = [
                 e for e in edits if not ((blueprint.modes, e.name) in self._idle and is_idle(e))
             ]
@@ -181,7 +181,7 @@ class ModuleTarget(Target):
         names = left.keys() | arrays | on_tensors
         families = {name: name for name in names} | {edit.name: edit.family for edit in edits}
         marks = {name: (variant, family) for name, family in families.items()}
-        if self._harmless.issuperset(marks.values()) or not run.attempt.sees_values:
+        if self._harmless.issuperset(marks.values()) or not run.attempt.plan.sees_values:
             return
         for name in left.keys() - {edit.name for edit in edits}:  # Those written in place.
             refuse_shared_write(name, dict(zip(constants.names, constants.originals, strict=True)))

@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 from torch2jax._optimizations.node_hooks import MATRIX_PRODUCTS, NodeMode, Operator
-from torch2jax._programs.program import Attempt, Indices, Nodes, Plugin, Program
+from torch2jax._programs.attempt import Plan, Plugin
+from torch2jax._programs.program import Indices, Nodes, Program
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._runtime.call import Optimizer
 from torch2jax._runtime.input_guard import move_kept
@@ -51,7 +52,7 @@ class _ResultPlaces:
         self.places: dict[Step, Place] | None = None  # None until a run has looked for some.
 
 
-def _plugin(known: _ResultPlaces, attempt: Attempt, buffers: Buffers) -> Plugin:
+def _plugin(known: _ResultPlaces, plan: Plan, buffers: Buffers) -> Plugin:
     return Plugin() if known.places == {} else _InPlaceGradients(known, buffers)
 
 

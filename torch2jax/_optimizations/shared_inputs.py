@@ -9,12 +9,13 @@ any more, something else may read it after XLA has reused the memory, so it is c
 import dataclasses
 import functools
 import sys
+from collections.abc import Sequence
 
 import torch
 
-from torch2jax._programs.checkpoints import bare
+from torch2jax._programs.attempt import Plan, Plugin
 from torch2jax._programs.derivatives import Taped
-from torch2jax._programs.program import Attempt, Indices, Plugin, Program, Tensors
+from torch2jax._programs.program import Indices, Program, Tensors
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._runtime.call import Optimizer
 from torch2jax._runtime.input_guard import move_kept
@@ -34,9 +35,9 @@ def optimizer_for(program: Program, device: Device) -> Optimizer | None:
     if device.copies_small_inputs and largest <= THRESHOLDS.copied_input_bytes:
         return None
     if program.passes:
-        return lambda attempt, buffers: _Backward(buffers)
-    if isinstance(bare(program), Taped):
-        return functools.partial(_Forward, bare(program), _UsualHolders())
+        return lambda plan, buffers: _Backward(buffers)
+    if isinstance(program, Taped):
+        return functools.partial(_Forward, program, _UsualHolders())
     return None
 
 
@@ -101,19 +102,17 @@ class _Forward(Plugin):
     _is_on_tape = False
 
     def __init__(
-        self, program: Program, usual: _UsualHolders, attempt: Attempt, buffers: Buffers
+        self, program: Program, usual: _UsualHolders, plan: Plan, buffers: Buffers
     ) -> None:
-        self._program, self._usual, self._attempt = program, usual, attempt
+        self._program, self._usual, self._plan = program, usual, plan
 
     def inputs_to_share(self, in_xlas_memory: dict[int, torch.Tensor]) -> set[int]:
-        attempt, usual = self._attempt, self._usual
-        count = len(self._program.inputs) if attempt.may_tape else 0
-        # The notes of `jax.checkpoint` come after these, and the backward does not get them.
-        self._large = tuple(index for index in in_xlas_memory if index < count)
+        plan, usual = self._plan, self._usual
+        self._large = tuple(in_xlas_memory) if plan.may_tape else ()
         self._shared: set[int] = set()
-        if not (attempt.first_run or attempt.seeks_writes):
+        if not (plan.first_run or plan.seeks_writes):
             self._shared = (usual.counts.keys() - usual.kept) & {*self._large}
-        attempt.shared_bytes = sum(in_xlas_memory[index].nbytes for index in self._shared)
+        self.shared_bytes = sum(in_xlas_memory[index].nbytes for index in self._shared)
         return self._shared
 
     def note_inputs(self, inputs: Tensors) -> None:
@@ -123,7 +122,7 @@ class _Forward(Plugin):
             # store it in something that it captures.
             self._has_stored = self._program.function.watch_captured() if self._shared else None
 
-    def note_for_tape(self, wrt: Indices, leaves: Tensors) -> object:
+    def note_for_tape(self, wrt: Sequence[int], leaves: Tensors) -> object:
         if self._inputs is not None:
             self._is_on_tape = True
             for position, index in enumerate(wrt):
@@ -132,7 +131,7 @@ class _Forward(Plugin):
         return self._inputs
 
     def finish(self, succeeded: bool) -> Indices:
-        inputs, self._inputs, self._attempt = self._inputs, None, None  # type: ignore[assignment]
+        inputs, self._inputs = self._inputs, None
         if inputs is None or not (succeeded and self._is_on_tape):
             return ()
         storages = (torch_private.storage_id(inputs.tensors[index][0]) for index in inputs.shared)

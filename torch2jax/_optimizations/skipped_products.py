@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch2jax._optimizations.node_hooks import MATRIX_PRODUCTS, NodeMode, Operator
+from torch2jax._programs.attempt import Plugin
 from torch2jax._programs.audit import Gradients
 from torch2jax._programs.graph import ARBITRARY
-from torch2jax._programs.program import Nodes, Plugin, Program
+from torch2jax._programs.program import Nodes, Program
 from torch2jax._runtime.call import Optimizer
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import torch_private

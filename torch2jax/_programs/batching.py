@@ -59,7 +59,7 @@ class Batched(Derived):
         size, loops = run.rows[0], run.strategy.loops
         strategy = run.strategy._replace(loops=max(loops - 1, 0))
         run = run._replace(rows=run.rows[1:], strategy=strategy)
-        if loops or not (self.mapped or run.attempt.rows_draw_without_key):
+        if loops or not (self.mapped or run.attempt.plan.rows_draw_without_key):
             return self._loop(body, run, tensors, size)
         return self._vmap(body, run._replace(vmapped=(*run.vmapped, size)), tensors)
 
@@ -69,7 +69,7 @@ class Batched(Derived):
         columns = list(map(_at_start_of_storage, pick(tensors, self.mapped)))
         columns += [tensors[i].expand(run.vmapped[-1], *tensors[i].shape) for i in shared]
         count = len(mapped)
-        if run.attempt.rows_draw_without_key:
+        if run.attempt.plan.rows_draw_without_key:
             columns.append(torch.empty(run.vmapped[-1], device="cpu"))
 
         def for_row(*row: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -38,13 +38,13 @@ class Taped(Derived):
         self.records = True
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
-        if run.attempt.first_run or run.held is not None:
+        if run.attempt.plan.first_run or run.held is not None:
             repeated_effects.gave_tokens.add(self.function)
         if run.held is not None:
             return [*self.inner(run, tensors), tape.blank_token(run) + repeated_effects.RAN]
         # A taped derivative is a repeat, whose effects are taken back from under its graph.
         is_taken_back = self.passes and self.function.traits.side_effects
-        if is_taken_back or not (run.attempt.may_tape and self.tape.has_room(run)):
+        if is_taken_back or not (run.attempt.plan.may_tape and self.tape.has_room(run)):
             outputs = self.inner(run, tensors)
             return [*outputs, self.tape.note_forward(run, outputs)]
         graph = stored_tensors.record(run, self.inner, tensors, self.wrt)
@@ -95,16 +95,16 @@ class Linear(Derived):
         """Run the forward again. It must then give what it gave when its token was made."""
         attempt, effects = run.attempt, self.function.traits.side_effects
         if effects and not self.inner.passes:
-            writes = attempt.backward_writes or repeated_effects.BackwardWrites()
-            attempt.backward_writes = writes
+            writes = attempt.observed.backward_writes or repeated_effects.BackwardWrites()
+            attempt.observed.backward_writes = writes
             writes.pause()
             graph = stored_tensors.record(run, self.inner, primals, self.wrt)
             writes.watch(effects)
         else:
             graph = stored_tensors.record(run, self.inner, primals, self.wrt)
-        if run.held is None and attempt.first_results is not None:
+        if run.held is None and attempt.observed.first_results is not None:
             is_exact = not self.higher_order  # Else other kernels run, which round in other ways.
-            attempt.first_results.verify(run, self.inner.outputs, graph.outputs, is_exact)
+            attempt.observed.first_results.verify(run, self.inner.outputs, graph.outputs, is_exact)
         return self.checked(graph)
 
     def checked(self, graph: Graph) -> Graph:
@@ -151,7 +151,7 @@ class Pullback(Linear):
             return lambda run, cotangents, keep: graph.pull(run, self.of, cotangents, keep)
 
         def pull(run: Run, cotangents: Tensors, keep: bool) -> Tensors:
-            with written_state.refusing_writes(graph.held, run.attempt.first_run):
+            with written_state.refusing_writes(graph.held, run.attempt.plan.first_run):
                 return graph.pull(run, self.of, cotangents, keep)
 
         return pull

@@ -43,7 +43,7 @@ class Graph:
         if self.autograd and run.vmapped:  # Batched results would all seem not to require grad.
             raise CannotBeAudited("takes its gradients from torch.autograd.grad")
         self.held = [] if run.held is None else run.held
-        inside, hooks = run.inside_graph(self.held, not self.autograd), run.attempt.hooks
+        inside, hooks = run.inside_graph(self.held, not self.autograd), run.attempt.observed.hooks
         next_hook, cuts = RemovableHandle.next_id, hooks.detached_gradients
         draws = randomness.current()
         draws.begin_forward()
@@ -65,8 +65,10 @@ class Graph:
         self.has_hooks = RemovableHandle.next_id != next_hook
         self._generators = draws.snapshot()
         self._read_nodes()
-        run.attempt.met_custom_backward |= bool(self.custom_nodes)
-        self.met_custom_backward = run.attempt.met_custom_backward  # In an inner derivative, too.
+        run.attempt.observed.met_custom_backward |= bool(self.custom_nodes)
+        self.met_custom_backward = (
+            run.attempt.observed.met_custom_backward
+        )  # In an inner derivative, too.
 
     def _record(self, run: Run, forward: Body, inputs: Tensors, chosen: Tensors) -> torch.Tensor:
         # `torch.func.vjp` walks its arguments and results as pytrees, five times in all, and
@@ -139,7 +141,7 @@ class Graph:
         at any point. `torch.func.jvp` would not do: it drops the term of a `custom_op` that has
         only a backward, and it differentiates through `no_grad`.
         """
-        audited = run.attempt.first_run or self.has_hooks
+        audited = run.attempt.plan.first_run or self.has_hooks
         if self.has_hooks and run.vmapped:
             raise CannotBeAudited("has a gradient hook, which must be checked row by row")
 

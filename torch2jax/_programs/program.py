@@ -3,17 +3,15 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
-from torch2jax._objects.backup import Backup, SideEffects
+from torch2jax._objects.backup import SideEffects
 from torch2jax._options import Options
+from torch2jax._programs.attempt import Attempt
 from torch2jax._programs.records import FunctionTraits, ProgramHistory, Strategy
-from torch2jax._torch.devices import Device
-from torch2jax._torch.patches import Hooks
-from torch2jax._torch.randomness import Layouts
 
 Tensors = Sequence[torch.Tensor]
 Indices = tuple[int, ...]
@@ -35,80 +33,6 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-class Plugin:
-    """An optimization's part in one attempt, in the order of its steps. The defaults do nothing."""
-
-    def inputs_to_share(self, in_xlas_memory: dict[int, torch.Tensor]) -> Container[int]:
-        """The inputs that a graph may point at although it outlives the call."""
-        return ()
-
-    def note_inputs(self, inputs: Tensors) -> None:
-        """These are what the program gets."""
-
-    def note_for_tape(self, wrt: Indices, leaves: Tensors) -> object:
-        """A graph goes on the tape. The result is filed with it."""
-        return None
-
-    def accepts(self, note: object) -> bool:
-        """Whether a graph that was filed with this note may be used."""
-        return True
-
-    def hook_backward(self, nodes: Nodes, values_are_used: bool) -> list[Callable[[], None]]:
-        """Hook the nodes of a backward pass that is about to run. Returns how to unhook them."""
-        return []
-
-    def results_to_write(self, results: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        """Those results that are not yet in XLA's buffers."""
-        return results
-
-    def finish(self, succeeded: bool) -> Indices:
-        """The inputs and results have been dropped. After an interrupt this may be called again.
-
-        Returns the shared inputs that it leaves in XLA's memory, and from now on answers for.
-        """
-        return ()
-
-
-class Attempt:
-    """One try at running a program: what all its parts share, and what they see the function do.
-
-    Every call makes one, so all that has a default stays an attribute of the class until it is set.
-    """
-
-    # After torch has refused a write: the function gets copies that show what it writes to.
-    seeks_writes = False
-    sees_values = True  # Whether it runs on real tensors.
-    finds_shapes = False  # Whether it runs while JAX traces.
-    plugins: Sequence[Plugin] = ()
-    shared_bytes = 0  # Of the inputs that a taped graph points at in XLA's memory.
-
-    rows_draw_without_key = False
-    has_read_entropy: Callable[[], bool] = bool  # Known under vmap, and while finding shapes.
-    # Set where the layouts of draws are to be noted: in a loop, and while finding shapes.
-    draw_layouts: Layouts | None = None
-    beyond_first_order = False  # Unlike `Program.higher_order`, not for plain forward mode.
-
-    # What the forward gave whose token a backward has just read, if that is known.
-    first_results: Any = None
-    backup: Backup | None = None  # Of what the function captures, from before it first ran.
-    side_effects: SideEffects | None = None
-    is_repeat = False  # Whether an earlier call has already had those effects.
-    would_see_later_state = False  # Whether a repeat would read what its forward has left.
-    ran_vmapped = False  # Whether the function ran under `torch.vmap`.
-    backward_writes: Any = None  # Those among them that stay even then.
-    used_tape = drew = took_gradients = met_custom_backward = was_refused = False
-    written_inputs: Sequence[int] = ()
-    kept_inputs: Sequence[int] = ()
-    # Asks a module which of its constants it wrote to. A backward may yet do so.
-    find_written_constants: Callable[[], Iterable[str]] | None = None
-    written_constants: frozenset[str] = frozenset()
-
-    def __init__(self, device: Device, strategy: Strategy, first_run: bool, may_tape: bool) -> None:
-        self.device, self.strategy, self.may_tape = device, strategy, may_tape
-        self.first_run = first_run  # It runs on copies, and affords the costly checks.
-        self.hooks = Hooks()
 
 
 class Run(NamedTuple):
@@ -231,10 +155,6 @@ class Program:
     def for_rows(self, run: Run, tensors: Tensors, varying: Indices) -> Body:
         """This program, for many calls that differ from `tensors` only at `varying`."""
         return self
-
-    def declines_tape(self, attempt: Attempt, tensors: Tensors) -> bool:
-        """Whether it keeps no graph of a run on these operands, although it `records`."""
-        return False
 
     def transposed(self, results: Indices) -> "Program":
         """The program from the cotangents of `results` to those of the linear operands."""

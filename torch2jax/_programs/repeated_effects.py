@@ -11,7 +11,8 @@ import torch
 
 from torch2jax._objects import backup
 from torch2jax._objects.backup import Backup, SideEffects
-from torch2jax._programs.program import Attempt, Program, RootFunction, Tensors
+from torch2jax._programs.attempt import Attempt
+from torch2jax._programs.program import Program, RootFunction, Tensors
 
 # Added to a blank token, it still finds no graph, but tells that its forward was not skipped.
 RAN = -(2**31)
@@ -39,7 +40,7 @@ class BackwardWrites:
 
 def follows_a_forward(program: Program, attempt: Attempt, inputs: Tensors) -> bool:
     """Whether the function had run before this derivative. If not, its effects must stay."""
-    if attempt.first_results is not None:
+    if attempt.observed.first_results is not None:
         return True
     if program.function not in gave_tokens:
         return False

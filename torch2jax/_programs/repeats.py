@@ -42,7 +42,7 @@ class FirstResults:
 
     def verify(self, run: Run, specs: Sequence[Spec], outputs: Tensors, is_exact: bool) -> None:
         # To read the numbers would make the host wait, which forward mode need not do each time.
-        if run.attempt.device.reads_are_costly and not (is_exact or run.attempt.first_run):
+        if run.attempt.device.reads_are_costly and not (is_exact or run.attempt.plan.first_run):
             return
         for spec, first, output in zip(specs, self._summaries, outputs, strict=False):
             with torch_private.outside_transforms():

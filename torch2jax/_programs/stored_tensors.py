@@ -29,7 +29,7 @@ def record(run: Run, forward: Body, inputs: Tensors, wrt: Indices) -> Graph:
         graph = _record_beside(earlier, run, forward, inputs, wrt)
     else:
         graph = Graph(run, forward, inputs, wrt)
-    if backup := run.attempt.backup:
+    if backup := run.attempt.observed.backup:
         stored = {entry: [*map(weakref.ref, found)] for entry, found in backup.tracked().items()}
         graph.stored = list(stored.values())
         _pending.update(stored)

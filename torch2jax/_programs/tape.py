@@ -173,7 +173,7 @@ class Tape:
         if nbytes is None:
             nbytes = audit.bytes_held(graph.nodes, [*inputs, *graph.roots]) + _BYTES_PER_ENTRY
             self._sizes[len(graph.nodes)] = nbytes
-        nbytes -= attempt.shared_bytes
+        nbytes -= sum([plugin.shared_bytes for plugin in attempt.plugins])
         self._last_size = nbytes = nbytes if nbytes > _BYTES_PER_ENTRY else _BYTES_PER_ENTRY
         token = self.note_forward(run, () if serial else graph.outputs, serial)
         if nbytes <= (room := limit(device)):
@@ -215,7 +215,7 @@ class Tape:
 
     def _take(self, run: Run, token: torch.Tensor) -> Graph | None:
         attempt, rows = run.attempt, run.vmapped + run.rows
-        attempt.first_results = None
+        attempt.observed.first_results = None
         if not self._last_serial:
             return None
         serial = serial_of(token, attempt.device)
@@ -235,9 +235,9 @@ class Tape:
         may_differ = rows and attempt.device.known_serial is None
         if may_differ and not torch.equal(token, _tokens(serial, rows, attempt.device)):
             return None
-        attempt.first_results = first
+        attempt.observed.first_results = first
         if entry is None or not is_usable or not are_current(entry.constants):
             return None
-        attempt.used_tape = True
-        attempt.met_custom_backward |= entry.graph.met_custom_backward
+        attempt.observed.used_tape = True
+        attempt.observed.met_custom_backward |= entry.graph.met_custom_backward
         return entry.graph

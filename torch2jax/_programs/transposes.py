@@ -83,7 +83,7 @@ class Transpose(Linear):
             results = pull(inside, cotangents, keep)
             gap, scale = _dot_product_gap(cotangents, test.at_q, results, test.q)
             if not test.has_passed and (
-                run.attempt.first_run or _anywhere(~(gap <= test.tolerance * scale))
+                run.attempt.plan.first_run or _anywhere(~(gap <= test.tolerance * scale))
             ):
                 test.verify()
             return results

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from torch2jax._errors import OutgrownError
 from torch2jax._programs import repeated_effects
-from torch2jax._programs.program import Attempt, Plugin, Program
+from torch2jax._programs.attempt import Attempt, Observed, Plan, Plugin
+from torch2jax._programs.program import Program
 from torch2jax._runtime import conditions, writing
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._runtime.conditions import Conditions
@@ -16,7 +17,7 @@ from torch2jax._torch import signals, thread_state
 from torch2jax._torch.devices import Device
 
 # One optimization, for one program. It makes its plugin for each attempt.
-Optimizer = Callable[[Attempt, Buffers], Plugin]
+Optimizer = Callable[[Plan, Buffers], Plugin]
 
 
 def run_call(
@@ -28,20 +29,22 @@ def run_call(
         locks += device.generator_locks
     search = StrategySearch(program, device)
     device.prepare_for_lock()
-    search.succeeded(thread_state.protected(locks, _attempts, program, buffers, search, optimizers))
+    arguments = program, buffers, device, search, optimizers
+    search.succeeded(thread_state.protected(locks, _attempts, *arguments))
 
 
 def _attempts(
     program: Program,
     buffers: Buffers,
+    device: Device,
     search: StrategySearch,
     optimizers: Sequence[Optimizer],
     _: thread_state.Undo,
 ) -> Attempt:
     while True:
-        attempt, needs = search.next_attempt()
-        if optimizers:
-            attempt.plugins = [optimizer(attempt, buffers) for optimizer in optimizers]
+        plan, needs = search.next_plan()
+        plugins = [optimizer(plan, buffers) for optimizer in optimizers] if optimizers else ()
+        attempt = Attempt(plan, device, plugins, Observed())
         try:
             thread_state.protected((), _attempt, program, buffers, attempt, needs)
         except BaseException as error:
@@ -72,7 +75,7 @@ def _attempt(
     guard.take_inputs()
     if program.function.captured.has_memory and program.passes:
         is_repeat = repeated_effects.follows_a_forward(program, attempt, guard.inputs)
-        attempt.would_see_later_state = is_repeat
+        attempt.observed.would_see_later_state = is_repeat
     # 4. Run the program, and 5. write its results. A batch in chunks does the two in turns.
     callers_error = sys.exception()
     try:
@@ -81,8 +84,10 @@ def _attempt(
         _unwind(error, callers_error, keep_frames=program.finds_shapes)
         guard.check_writes()  # The error may only be the consequence of a write, or its refusal.
         raise
-    if attempt.backup and program.passes:
-        attempt.is_repeat = repeated_effects.follows_a_forward(program, attempt, guard.inputs)
+    if attempt.observed.backup and program.passes:
+        attempt.observed.is_repeat = repeated_effects.follows_a_forward(
+            program, attempt, guard.inputs
+        )
     # 6. Verify: no refused draw, no input kept.
     if draws:
         conditions.verify(program, attempt, draws)
@@ -91,18 +96,20 @@ def _attempt(
 
 
 def _settle_backup(program: Program, attempt: Attempt, take_back: bool, failed: bool) -> None:
-    backup, attempt.backup = attempt.backup, None
+    backup, attempt.observed.backup = attempt.observed.backup, None
     if backup is not None:
-        if attempt.backward_writes:
-            attempt.backward_writes.pause()
+        if attempt.observed.backward_writes:
+            attempt.observed.backward_writes.pause()
         program.function.note_side_effects(backup.logs())
         if take_back or program.leaves_no_trace:
-            attempt.side_effects = backup.restore(after_failure=failed)
-        elif attempt.is_repeat:
-            attempt.side_effects = repeated_effects.take_back(backup, attempt.backward_writes)
+            attempt.observed.side_effects = backup.restore(after_failure=failed)
+        elif attempt.observed.is_repeat:
+            attempt.observed.side_effects = repeated_effects.take_back(
+                backup, attempt.observed.backward_writes
+            )
         else:
-            attempt.side_effects = backup.keep()
-        program.function.note_side_effects(attempt.side_effects)
+            attempt.observed.side_effects = backup.keep()
+        program.function.note_side_effects(attempt.observed.side_effects)
 
 
 def _unwind(error: BaseException, callers_error: BaseException | None, keep_frames: bool) -> None:

@@ -3,8 +3,8 @@
 import functools
 
 from torch2jax._errors import BridgeError
-from torch2jax._programs.program import Attempt, Program
-from torch2jax._programs.records import Strategy
+from torch2jax._programs.attempt import Attempt, Plan
+from torch2jax._programs.program import Program
 from torch2jax._torch import entropy, patches, randomness, remedies, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.thread_state import Undo
@@ -23,8 +23,8 @@ def uses_generator(program: Program) -> bool:
 class Conditions:
     """Worked out once, for all calls until the function's traits change."""
 
-    def __init__(self, program: Program, strategy: Strategy, device: Device) -> None:
-        function, traits = program.function, program.function.traits
+    def __init__(self, program: Program, plan: Plan, device: Device) -> None:
+        function, traits, strategy = program.function, program.function.traits, plan.strategy
         self.are_needed = not program.is_plain or function.seeded or program.finds_shapes
         higher_order = program.higher_order and not strategy.by_pulls
         under_vmap = strategy.loops < len(program.rows)
@@ -56,13 +56,6 @@ class Conditions:
             refusal = randomness.KEY_UNREAD if never_drew else None
         self._refusal, self._generators = refusal, traits.generators
         self._seeded = function.seeded or program.finds_shapes
-        self._rows_draw_without_key = under_vmap and program.may_draw
-        self._notes_layouts = function.seeded and (
-            strategy.loops > 0 or (program.finds_shapes and program.sees_values)
-        )
-        self._beyond_first_order = traits.takes_gradients or (
-            program.higher_order and not program.can_push_by_pulls
-        )
 
     def apply(self, undo: Undo, attempt: Attempt) -> randomness.Draws:
         """Set that state, on a thread that is neutral. Returns what follows the random draws."""
@@ -73,44 +66,44 @@ class Conditions:
             # Fused TorchScript has the same limits as compiled code.
             undo.append(_OPTIMIZE_SCRIPTS_AGAIN)
             _optimize_scripts(False)
-        attempt.hooks.install(undo, self._is_eager, self._differentiates)
+        attempt.observed.hooks.install(undo, self._is_eager, self._differentiates)
         for patch in self._patches:
             patch.hold(undo)
         if self._watches_entropy:
-            attempt.has_read_entropy = entropy.watch(undo)
+            attempt.observed.has_read_entropy = entropy.watch(undo)
         if self._switch_on_remedies:
             undo.append(remedies.switch_off)
             self._switch_on_remedies()
-        attempt.rows_draw_without_key = self._rows_draw_without_key
-        attempt.beyond_first_order = self._beyond_first_order
-        if self._notes_layouts:
-            attempt.draw_layouts = {}
         draws = randomness.Draws(attempt.device, self._generators, self._seeded, self._refusal)
-        draws.install(undo, self._rows_draw_without_key, attempt.first_run)
+        draws.install(undo, attempt.plan.rows_draw_without_key, attempt.plan.first_run)
         return draws
 
 
 def verify(program: Program, attempt: Attempt, draws: randomness.Draws) -> None:
     """Refuse results for which the state turns out not to have been enough."""
     draws.verify()
-    attempt.drew |= draws.happened
+    attempt.observed.drew |= draws.happened
     if program.finds_shapes:
         return
-    if attempt.ran_vmapped and attempt.backup and attempt.backup.has_drawn():
+    if (
+        attempt.observed.ran_vmapped
+        and attempt.observed.backup
+        and attempt.observed.backup.has_drawn()
+    ):
         raise StrategyCannotWork(
             "draws from an iterator, or a NumPy or Python generator of its own, which would give "
             "all rows one draw"
         )
-    if attempt.ran_vmapped and attempt.has_read_entropy():
+    if attempt.observed.ran_vmapped and attempt.observed.has_read_entropy():
         # This is no proof against the strategy: an import, or a temporary file, may have done so.
         raise BridgeError("seeds a generator from entropy, which would give all rows one draw")
     # The first two teach the function's traits something, and the next attempt knows better.
     traits = program.function.traits
-    if attempt.hooks.met_compiled_code and not traits.calls_compiled_code:
+    if attempt.observed.hooks.met_compiled_code and not traits.calls_compiled_code:
         raise StrategyCannotWork("calls code made by torch.compile")
-    if attempt.took_gradients and program.differentiates and not traits.takes_gradients:
+    if attempt.observed.took_gradients and program.differentiates and not traits.takes_gradients:
         raise StrategyCannotWork("takes gradients of its own")
-    if attempt.hooks.met_compiled_code and attempt.drew:
+    if attempt.observed.hooks.met_compiled_code and attempt.observed.drew:
         raise StrategyCannotWork(
             "draws random numbers in code made by torch.compile. Higher derivatives run that code "
             "eagerly, with other draws: wrap it uncompiled."

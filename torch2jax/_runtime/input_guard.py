@@ -4,9 +4,9 @@ import gc
 
 import torch
 
-from torch2jax._errors import BridgeError, TryAgain
-from torch2jax._programs import tape
-from torch2jax._programs.program import Attempt, Program
+from torch2jax._errors import BridgeError, TryAgain, WriteRefused
+from torch2jax._programs.attempt import Attempt
+from torch2jax._programs.program import Program
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import read_only, torch_private
@@ -30,24 +30,19 @@ class InputGuard:
         self.inputs = inputs = self._buffers.inputs(limit)
         large = self._buffers.uncopied(limit)
         self._refusals = read_only.refusals()
-        is_revealing = attempt.first_run or attempt.seeks_writes
+        is_revealing = attempt.plan.first_run or attempt.plan.seeks_writes
         if not (large or is_revealing):
             return
-        if attempt.may_tape and (
-            self._program.input_bytes >= tape.limit(attempt.device)
-            or self._program.declines_tape(attempt, inputs)
-        ):
-            attempt.may_tape = False
         in_xlas_memory = {index: inputs[index] for index in large}
         lent = [plugin.inputs_to_share(in_xlas_memory) for plugin in attempt.plugins]
         if is_revealing:
             inputs[:] = map(read_only.revealing_copy, inputs)
             self._versions = list(map(torch_private.version, inputs))
-            if not attempt.may_tape:
+            if not attempt.plan.may_tape:
                 self._copies = {index: watch_storage(inputs[index]) for index in large}
         for index in () if is_revealing else large:
             # A taped graph outlives the call, and so XLA's loan of its memory.
-            if attempt.may_tape and not any(index in indices for indices in lent):
+            if attempt.plan.may_tape and not any(index in indices for indices in lent):
                 inputs[index] = inputs[index].clone()
             else:
                 self._shared[index] = watch_storage(inputs[index])
@@ -58,9 +53,8 @@ class InputGuard:
     def check_writes(self) -> None:
         """The one place where writes to inputs are found. It raises if one spoils the attempt."""
         program, attempt = self._program, self._attempt
-        if read_only.refusals() != self._refusals and not attempt.seeks_writes:
-            attempt.was_refused = True  # Even if the function caught the error, and went on.
-            raise TryAgain("writes to a tensor that is read-only")
+        if read_only.refusals() != self._refusals and not attempt.plan.seeks_writes:
+            raise WriteRefused("writes to a tensor that is read-only")
         # A write to a copy does harm only if the copy is a weight's, or if rows or derivatives
         # read it again.
         watched = program.function.weights if program.is_plain else len(self.inputs)
@@ -72,11 +66,11 @@ class InputGuard:
                 for index, (copy, old) in enumerate(zip(self.inputs, self._versions, strict=True))
                 if read_only.was_written(copy) or torch_private.version(copy) != old
             ]
-        if attempt.find_written_constants:
-            attempt.written_constants |= {*attempt.find_written_constants()}
-            attempt.find_written_constants = None
+        if attempt.observed.find_written_constants:
+            attempt.observed.written_constants |= {*attempt.observed.find_written_constants()}
+            attempt.observed.find_written_constants = None
         if written:
-            attempt.written_inputs = [*attempt.written_inputs, *written]
+            attempt.observed.written_inputs = [*attempt.observed.written_inputs, *written]
             if written[0] < watched:
                 raise TryAgain("writes to an input that is read again")
 
@@ -86,8 +80,10 @@ class InputGuard:
         if not (self._shared or self._copies):
             return
         # What outlives a taped forward may be held by its graph alone, which teaches nothing.
-        watched = {} if self._attempt.may_tape else self._shared | self._copies
-        self._attempt.kept_inputs = [i for i, storage in watched.items() if storage() is not None]
+        watched = {} if self._attempt.plan.may_tape else self._shared | self._copies
+        self._attempt.observed.kept_inputs = [
+            i for i, storage in watched.items() if storage() is not None
+        ]
         if stranded := self._move_kept_inputs():
             raise BridgeError(
                 f"kept {', '.join(stranded)} after the call, in a way that this version of torch "

@@ -13,9 +13,10 @@ import torch
 from torch2jax import _errors
 from torch2jax._objects import backup
 from torch2jax._programs import tape
+from torch2jax._programs.attempt import Attempt, Plan
 from torch2jax._programs.graph import CannotBeAudited
 from torch2jax._programs.other_threads import UsedAnotherThread
-from torch2jax._programs.program import Attempt, Program
+from torch2jax._programs.program import Program
 from torch2jax._programs.records import Strategy
 from torch2jax._runtime import fallback_warnings
 from torch2jax._runtime.conditions import Conditions
@@ -44,13 +45,11 @@ class _Failure(NamedTuple):
     line: fallback_warnings.Line | None
 
 
-class Plan(NamedTuple):
+class _Prepared(NamedTuple):
     """What an attempt need not work out again, as long as nothing has been learnt."""
 
     revision: int
-    strategy: Strategy
-    first_run: bool
-    may_tape: bool
+    plan: Plan
     conditions: Conditions
 
 
@@ -64,27 +63,39 @@ class StrategySearch:
         self._program, self._device = program, device
         self._failures: dict[Strategy, _Failure] = {}
 
-    def next_attempt(self) -> tuple[Attempt, Conditions]:
+    def next_plan(self) -> tuple[Plan, Conditions]:
         program, device = self._program, self._device
-        plan = program.history.plans.get(type(device))
+        prepared = program.history.plans.get(type(device))
         if self._has_failed:
-            plan = self._new_plan()
-        elif plan is None or plan.revision != program.function.traits.revision:
-            plan = program.history.plans[type(device)] = self._new_plan()
-        _, strategy, first_run, may_tape, conditions = plan
-        attempt = Attempt(device, strategy, first_run, may_tape)
-        attempt.seeks_writes, attempt.sees_values = self._seeks_writes, program.sees_values
-        return attempt, conditions
+            prepared = self._prepare()
+        elif prepared is None or prepared.revision != program.function.traits.revision:
+            prepared = program.history.plans[type(device)] = self._prepare()
+        _, plan, conditions = prepared
+        # A taped graph holds the inputs, and the user may change the tape's limit at any time.
+        if plan.may_tape and program.input_bytes >= tape.limit(device):
+            plan = dataclasses.replace(plan, may_tape=False)
+        return plan, conditions
 
-    def _new_plan(self) -> Plan:
-        program = self._program
-        revision = program.function.traits.revision  # First, since another thread may be learning.
-        # A graph for every chunk would take the memory that chunks are there to save.
-        is_whole = max(program.rows, default=0) <= (program.function.options.chunk_size or math.inf)
-        may_tape = program.records and is_whole and not self._was_short_of_memory
+    def _prepare(self) -> _Prepared:
+        program, function = self._program, self._program.function
+        revision = function.traits.revision  # First, since another thread may be learning.
         strategy = self._untried() or strategies_for(program)[-1]
-        conditions = Conditions(program, strategy, self._device)
-        return Plan(revision, strategy, not program.history.has_run, may_tape, conditions)
+        # A graph for every chunk would take the memory that chunks are there to save.
+        is_whole = max(program.rows, default=0) <= (function.options.chunk_size or math.inf)
+        runs_single_rows = strategy.loops > 0 or (program.finds_shapes and program.sees_values)
+        plan = Plan(
+            strategy,
+            first_run=not program.history.has_run,
+            may_tape=program.records and is_whole and not self._was_short_of_memory,
+            seeks_writes=self._seeks_writes,
+            sees_values=program.sees_values,
+            finds_shapes=program.finds_shapes,
+            rows_draw_without_key=strategy.loops < len(program.rows) and program.may_draw,
+            beyond_first_order=function.traits.takes_gradients
+            or (program.higher_order and not program.can_push_by_pulls),
+            notes_layouts=function.seeded and runs_single_rows,
+        )
+        return _Prepared(revision, plan, Conditions(program, plan, self._device))
 
     def _untried(self) -> Strategy | None:
         for strategy in strategies_for(self._program):
@@ -96,7 +107,8 @@ class StrategySearch:
         """Learn from a failed attempt, and say whether another one could succeed."""
         self._has_failed = True
         learnt = self._learn_traits(attempt, error) | must_run_again()
-        if not self._seeks_writes and (attempt.was_refused or RESIZE_REFUSED in str(error)):
+        was_refused = isinstance(error, _errors.WriteRefused) or RESIZE_REFUSED in str(error)
+        if was_refused and not self._seeks_writes:
             self._seeks_writes = learnt = True
         if isinstance(error, _errors.TryAgain):
             self._retries += 1
@@ -105,7 +117,7 @@ class StrategySearch:
                 return False
         if isinstance(error, torch.OutOfMemoryError):
             return self._make_room(attempt)
-        if learnt or attempt.used_tape:  # The strategy may not be to blame.
+        if learnt or attempt.observed.used_tape:  # The strategy may not be to blame.
             self._failures.clear()
             return True
         failure = _Failure(
@@ -115,7 +127,7 @@ class StrategySearch:
             isinstance(error, CannotBeAudited | UsedAnotherThread),
             fallback_warnings.users_line(error),
         )
-        self._failures[attempt.strategy] = failure
+        self._failures[attempt.plan.strategy] = failure
         if lacks_second_derivative(error) and self._program.can_push_by_pulls:
             for strategy in strategies_for(self._program):
                 if not strategy.by_pulls:
@@ -127,25 +139,31 @@ class StrategySearch:
 
     def _make_room(self, attempt: Attempt) -> bool:
         device = self._device.torch_device
-        helps = (attempt.may_tape or tape.bytes_used(device) > 0) and not self._was_short_of_memory
+        helps = (
+            attempt.plan.may_tape or tape.bytes_used(device) > 0
+        ) and not self._was_short_of_memory
         self._was_short_of_memory = True
         tape.shrink(device, 0)
         return helps
 
     def succeeded(self, attempt: Attempt) -> None:
         program, history = self._program, self._program.history
-        has_news = attempt.written_inputs or attempt.written_constants or attempt.kept_inputs
-        if has_news or attempt.took_gradients or program.finds_shapes:
+        has_news = (
+            attempt.observed.written_inputs
+            or attempt.observed.written_constants
+            or attempt.observed.kept_inputs
+        )
+        if has_news or attempt.observed.took_gradients or program.finds_shapes:
             self._learn_traits(attempt, None)
-        if attempt.side_effects is not None and attempt.sees_values:
+        if attempt.observed.side_effects is not None and attempt.plan.sees_values:
             traits = program.function.traits
             known = traits.side_effects
-            traits.side_effects = backup.merged(known or {}, attempt.side_effects)
+            traits.side_effects = backup.merged(known or {}, attempt.observed.side_effects)
             traits.revision += known is None or len(known) != len(traits.side_effects)
-        if attempt.draw_layouts:
-            program.function.traits.draw_layouts.update(attempt.draw_layouts)
-        history.has_run, history.last_strategy = True, attempt.strategy
-        if self._failures or history.suspects or attempt.first_run:
+        if attempt.observed.draw_layouts:
+            program.function.traits.draw_layouts.update(attempt.observed.draw_layouts)
+        history.has_run, history.last_strategy = True, attempt.plan.strategy
+        if self._failures or history.suspects or attempt.plan.first_run:
             try:
                 self._rule_out_failures(attempt)
             finally:  # Its warning may be raised as an error.
@@ -156,17 +174,19 @@ class StrategySearch:
         program, traits = self._program, self._program.function.traits
         before = original = dataclasses.replace(traits)
         count, text = len(program.function.inputs), str(error or "")
-        traits.written_inputs |= {index for index in attempt.written_inputs if index < count}
-        traits.kept_inputs |= {index for index in attempt.kept_inputs if index < count}
-        traits.written_constants |= attempt.written_constants
-        copied = (*attempt.written_inputs, *attempt.kept_inputs)
+        traits.written_inputs |= {
+            index for index in attempt.observed.written_inputs if index < count
+        }
+        traits.kept_inputs |= {index for index in attempt.observed.kept_inputs if index < count}
+        traits.written_constants |= attempt.observed.written_constants
+        copied = (*attempt.observed.written_inputs, *attempt.observed.kept_inputs)
         traits.writes_to_cotangents |= any(
             i >= count and not program.inputs[i].is_token for i in copied
         )
-        traits.takes_gradients |= attempt.took_gradients
-        traits.calls_compiled_code |= attempt.hooks.met_compiled_code
+        traits.takes_gradients |= attempt.observed.took_gradients
+        traits.calls_compiled_code |= attempt.observed.hooks.met_compiled_code
         if program.finds_shapes and error is None and program.sees_values:
-            traits.draws = attempt.drew
+            traits.draws = attempt.observed.drew
         clone_failed = torch_private.LAZY_CLONE_FAILED.search(text)
         if clone_failed and traits == before:
             traits.written_inputs = frozenset(range(count))
@@ -175,7 +195,7 @@ class StrategySearch:
         # Autograd stops such a write, but names no input.
         if "in-place" in text and "leaf" in text:
             traits.written_inputs = frozenset(range(count))
-        if attempt.strategy.loops < len(program.rows) and _WROTE_ROWS.search(text):
+        if attempt.plan.strategy.loops < len(program.rows) and _WROTE_ROWS.search(text):
             written = program.function.updated_inputs | traits.written_inputs
             traits.writes_rows_to_inputs |= bool(written)
         if self._device.can_be_default and _WRONG_DEVICE.search(text):
@@ -183,15 +203,15 @@ class StrategySearch:
         if "cudnn_rnn" in text.lower().replace(" ", "_"):
             traits.avoids_cudnn = True
         # Under `torch.vmap` no tensor requires grad, whatever the function is given.
-        if "does not require grad" in text and attempt.strategy.loops == len(program.rows):
-            traits.needs_grad_inputs |= attempt.strategy.autograd or not program.differentiates
+        if "does not require grad" in text and attempt.plan.strategy.loops == len(program.rows):
+            traits.needs_grad_inputs |= attempt.plan.strategy.autograd or not program.differentiates
         traits.needs_key |= (lacked_key := KEY_UNREAD in text)
         traits.revision += traits != original
         return lacked_key or traits != before
 
     def _rule_out_failures(self, attempt: Attempt) -> None:
         """A plainer strategy has succeeded where these failed. Once may be chance, twice is not."""
-        program, history, chosen = self._program, self._program.history, attempt.strategy
+        program, history, chosen = self._program, self._program.history, attempt.plan.strategy
         final = {
             strategy: failure
             for strategy, failure in self._failures.items()
@@ -221,7 +241,7 @@ class StrategySearch:
             no_vjp.reason if no_vjp else "",
             history.why_loop if newly_loops else "",
             next((failure.line for failure in (no_vmap, no_vjp) if failure), None),
-            attempt.met_custom_backward,
+            attempt.observed.met_custom_backward,
         )
 
 

@@ -11,7 +11,8 @@ import torch
 from torch2jax import _settings
 from torch2jax._calling.user_function import UserFunction
 from torch2jax._errors import TryAgain
-from torch2jax._programs.program import Attempt, Program, Run
+from torch2jax._programs.attempt import Attempt, Observed, Plan
+from torch2jax._programs.program import Program, Run
 from torch2jax._programs.records import Strategy
 from torch2jax._runtime.input_guard import move_kept
 from torch2jax._torch import read_only, signals, thread_state, torch_private
@@ -55,7 +56,7 @@ def native_call_for(program: Program) -> NativeCall | None:
     prepares = program.widened or traits.needs_grad_inputs or shared & program.cloned_inputs()
     if is_direct and not (prepares or caller.uses_sparse):
         return NativeCall(caller.target.source, expected.leaves, expected.one_tensor, *rest)
-    run = Run(Attempt(Device(), Strategy(), False, False), Strategy())
+    run = Run(Attempt(Plan(), Device(), (), Observed()), Strategy())
 
     def call(*operands: torch.Tensor) -> object:
         leaves = program.leaves(program.as_arguments(operands), operands, run)

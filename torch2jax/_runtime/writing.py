@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from torch2jax._programs.program import Attempt, Indices, Program, Run, Spec, Tensors, replaced
+from torch2jax._programs.attempt import Attempt
+from torch2jax._programs.program import Indices, Program, Run, Spec, Tensors, replaced
 from torch2jax._runtime.buffers import Buffers
 
 
@@ -19,7 +20,7 @@ def run_and_write(
 
     To write a result that is a read-only input asks for its address, which counts as a refusal.
     """
-    run = Run(attempt, attempt.strategy)
+    run = Run(attempt, attempt.plan.strategy)
     if program.rows:
         outputs = [buffers.output(index) for index in range(len(program.outputs))]
         run = run._replace(rows=_row_counts(program, [*inputs, *outputs]))

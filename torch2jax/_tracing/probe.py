@@ -65,9 +65,8 @@ class _ShapeRun(Derived):
         self._twice, self._with_grad = twice, with_grad
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
-        run.attempt.finds_shapes = True
         # Not just what an earlier run has changed: that one may have initialized the rest.
-        run.attempt.backup = backup = self._function.caller.back_up()
+        run.attempt.observed.backup = backup = self._function.caller.back_up()
         randomness.current().seed(self._key)
         if not self.sees_values:
             tensors = torch_private.as_fakes(tensors)
@@ -76,13 +75,13 @@ class _ShapeRun(Derived):
             tensors = [x.detach().requires_grad_(spec.differentiable) for spec, x in pairs]
         with run.attempt.device.surviving_bad_values():
             self.findings, first = self._function.call_user_code(self._describe, run, tensors)
-            may_draw = self.sees_values and run.attempt.has_read_entropy()
+            may_draw = self.sees_values and run.attempt.observed.has_read_entropy()
             # An item that a second call took from an iterator might be lost for good.
             may_draw = may_draw and not backup.has_drawn()
             if self._twice or may_draw:
                 between = Backup.of(self._function.traits.side_effects or {})
                 is_other = self._differs_again(first, run, tensors)
-                run.attempt.drew = may_draw and is_other
+                run.attempt.observed.drew = may_draw and is_other
                 found = between.accumulation()
                 self.findings = self.findings._replace(has_memory=is_other, accumulation=found)
         return []
@@ -113,7 +112,7 @@ class _ShapeRun(Derived):
                 changed.add(index)
             if not isinstance(new, torch.Tensor) or _is_another(new, arguments[index]):
                 written.add(index)
-        is_compared = self._twice or run.attempt.has_read_entropy()
+        is_compared = self._twice or run.attempt.observed.has_read_entropy()
         leaves = jax.tree.leaves(trees.open_results(result)) if is_compared else []
         leaves = [
             leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves

@@ -1,0 +1,111 @@
+"""One try at running a program: a frozen `Plan` goes in, and an `Observed` comes back."""
+
+import dataclasses
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import Node
+
+from torch2jax._objects.backup import Backup, SideEffects
+from torch2jax._programs.records import Strategy
+from torch2jax._torch.devices import Device
+from torch2jax._torch.patches import Hooks
+from torch2jax._torch.randomness import Layouts
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Plan:
+    """How an attempt runs. `_runtime/learning.py` makes it from what earlier attempts observed."""
+
+    strategy: Strategy = dataclasses.field(default_factory=Strategy)
+    # Whether the program has yet to succeed. It then runs on copies, and affords the costly checks.
+    first_run: bool = False
+    may_tape: bool = False  # Whether a forward may keep its graph for the backward.
+    # After torch has refused a write, the function gets copies that show what it writes to.
+    seeks_writes: bool = False
+    sees_values: bool = True  # Whether it runs on real tensors, and not on fake ones.
+    finds_shapes: bool = False  # Whether it runs while JAX traces.
+    # Whether `torch.vmap` must give each row a draw of its own, although there is no key.
+    rows_draw_without_key: bool = False
+    # Whether a gradient is differentiated. Unlike `Program.higher_order`, this is false in plain
+    # forward mode.
+    beyond_first_order: bool = False
+    notes_layouts: bool = False  # Whether to fill `Observed.draw_layouts`.
+
+
+class Observed:
+    """What the function did in one attempt. `_runtime/learning.py` learns from it.
+
+    Every call makes one, so each field stays an attribute of the class until it is set.
+    """
+
+    used_tape = False  # Whether a backward found its graph there.
+    drew = False  # Whether it drew random numbers.
+    took_gradients = False  # Whether it called `torch.autograd.grad`.
+    met_custom_backward = False
+    written_inputs: Sequence[int] = ()
+    kept_inputs: Sequence[int] = ()  # Those that something still held when it had returned.
+    # The names of the tensors that a module keeps in torch, and wrote to.
+    written_constants: frozenset[str] = frozenset()
+    # Asks the module for those names again, since a backward may write after the forward has ended.
+    find_written_constants: Callable[[], Iterable[str]] | None = None
+    draw_layouts: Layouts | None = None  # The strides of the tensors that it drew into.
+    # What the forward gave whose token a backward has just read, if the tape remembers that.
+    first_results: Any = None
+
+    backup: Backup | None = None
+    side_effects: SideEffects | None = None
+    is_repeat = would_see_later_state = ran_vmapped = False
+    backward_writes: Any = None
+    has_read_entropy: Callable[[], bool] = bool
+
+    def __init__(self) -> None:
+        self.hooks = Hooks()
+
+
+class Plugin:
+    """An optimization's part in one attempt, in the order of its steps. The defaults do nothing."""
+
+    shared_bytes = 0  # Of the inputs that it lets a taped graph point at in XLA's memory.
+
+    def inputs_to_share(self, in_xlas_memory: dict[int, torch.Tensor]) -> Container[int]:
+        """The inputs that a graph may point at although it outlives the call."""
+        return ()
+
+    def note_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
+        """These are what the program gets."""
+
+    def note_for_tape(self, wrt: Sequence[int], leaves: Sequence[torch.Tensor]) -> object:
+        """A graph goes on the tape. The result is filed with it."""
+        return None
+
+    def accepts(self, note: object) -> bool:
+        """Whether a graph that was filed with this note may be used."""
+        return True
+
+    def hook_backward(
+        self, nodes: Sequence[Node], values_are_used: bool
+    ) -> list[Callable[[], None]]:
+        """Hook the nodes of a backward pass that is about to run. Returns how to unhook them."""
+        return []
+
+    def results_to_write(self, results: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Those results that are not yet in XLA's buffers."""
+        return results
+
+    def finish(self, succeeded: bool) -> Sequence[int]:
+        """The inputs and results have been dropped. After an interrupt this may be called again.
+
+        Returns the shared inputs that it leaves in XLA's memory, and from now on answers for.
+        """
+        return ()
+
+
+class Attempt(NamedTuple):
+    """What every part of one attempt can reach."""
+
+    plan: Plan
+    device: Device
+    plugins: Sequence[Plugin]
+    observed: Observed
