@@ -14,9 +14,9 @@ from torch2jax._api.gradient_hooks import hooked
 from torch2jax._api.options import CallOptions, options_from, splitting_from
 from torch2jax._api.wrapper import Wrapper
 from torch2jax._jax import convert, jax_private
-from torch2jax._modules.homes import home_of
 from torch2jax._modules.modes import Mode, mode_of
 from torch2jax._modules.module_target import Method
+from torch2jax._modules.places import place_of
 from torch2jax._modules.trainable import Trainable
 from torch2jax._modules.weights import Role, Weight, attribute, named, weights_of
 from torch2jax._objects.backup import Backup
@@ -263,7 +263,7 @@ def load_into(
                 own.copy_(tensor)
                 continue
             # It is assigned, since the old tensor may also be the module's default for it.
-            _, table, key = home_of(module, weight.name)
+            _, table, key = place_of(module, weight.name)
             new = tensor.to(own.device, own.dtype, copy=True)
             table[key] = new.item() if weight.is_number else new
     _announce_loading(module, {id(weight.example) for weight in weights})

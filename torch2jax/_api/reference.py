@@ -10,8 +10,8 @@ import torch
 
 from torch2jax._calling import trees
 from torch2jax._calling.user_function import UserFunction, with_grad
-from torch2jax._modules.homes import home_of
 from torch2jax._modules.module_target import ModuleTarget, bound
+from torch2jax._modules.places import place_of
 from torch2jax._modules.trainable import Trainable
 from torch2jax._modules.weights import Role
 from torch2jax._objects import kinds
@@ -61,7 +61,9 @@ def called(
             result = code(*args, **kwargs)
         state = [
             torch.as_tensor(table[key]).clone()
-            for _, table, key in (home_of(source, target.weights[i].name) for i in function.updated)  # type: ignore[arg-type, attr-defined]
+            for _, table, key in (
+                place_of(source, target.weights[i].name) for i in function.updated
+            )  # type: ignore[arg-type, attr-defined]
         ]
         yield [*function.expected.leaves(result, device), *state], leaves
 
@@ -77,7 +79,7 @@ def _load(
     for own, wrapped in zip(module.modules(), target.source.modules(), strict=False):
         own.training = wrapped.training
     for index, weight in enumerate(target.weights):
-        _, table, key = home_of(module, weight.name)
+        _, table, key = place_of(module, weight.name)
         if weight.role is Role.ATTRIBUTE:
             table[key] = tensors[index].item() if weight.is_number else tensors[index]
             continue

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 
 import torch
 
-from torch2jax._modules.weights import PLAIN, dressed_like, needs_dressing
+from torch2jax._modules.weights import PLAIN, is_customized, view_like
 from torch2jax._programs.attempt import Attempt
 from torch2jax._torch import read_only, torch_private
 from torch2jax._torch.devices import Device
@@ -18,8 +18,8 @@ class Constants:
         self.names, self.originals = list(by_name), list(by_name.values())
         self.registered = registered
         self._may_move = [i for i, name in enumerate(self.names) if name in registered]
-        self._dressed = [i for i, tensor in enumerate(self.originals) if needs_dressing(tensor)]
-        self._has_subclasses = any(type(self.originals[i]) not in PLAIN for i in self._dressed)
+        self._customized = [i for i, tensor in enumerate(self.originals) if is_customized(tensor)]
+        self._has_subclasses = any(type(self.originals[i]) not in PLAIN for i in self._customized)
         # In place of one that only wraps others, as a quantized weight does, this has those.
         self.dense = [part for tensor in self.originals for part in _dense_parts(tensor)]
         self._are_all_dense = all(map(has_memory, self.originals))
@@ -50,7 +50,7 @@ class Constants:
         """
         return not self.dense or self._layout == self._read_layout()
 
-    def lend(
+    def for_call(
         self, attempt: Attempt, copied: Container[str]
     ) -> tuple[list[torch.Tensor], list[int]]:
         """A tensor for each, and the indices of those among them that are writable copies."""
@@ -79,13 +79,13 @@ class Constants:
             else:
                 continue
             writable.append(index)
-        return self.dressed(lent), writable
+        return self.with_classes(lent), writable
 
-    def dressed(self, lent: list[torch.Tensor]) -> list[torch.Tensor]:
+    def with_classes(self, lent: list[torch.Tensor]) -> list[torch.Tensor]:
         """With their classes and attributes."""
         with torch_private.outside_transforms():
-            for index in self._dressed:
-                lent[index] = dressed_like(lent[index], self.originals[index])
+            for index in self._customized:
+                lent[index] = view_like(lent[index], self.originals[index])
         return lent
 
     def fetched(self, device: Device) -> list[torch.Tensor]:

@@ -18,8 +18,8 @@ from torch2jax._calling.target import Args, Arguments, Kwargs, Variation
 from torch2jax._errors import BridgeError
 from torch2jax._modules import tensor_attributes
 from torch2jax._modules.attribute_reads import counted_in, reads
-from torch2jax._modules.homes import home_of
 from torch2jax._modules.outcomes import Outcome, differ, is_value, unequal, value_of
+from torch2jax._modules.places import place_of
 from torch2jax._modules.twins import Blueprint, Edit, Twin
 from torch2jax._modules.weights import NUMBER_DTYPES, Role, named
 from torch2jax._objects import structure
@@ -230,7 +230,7 @@ class Trial:
         try:
             for name in shifted:
                 with contextlib.suppress(*_NO_SUCH_NAME):
-                    _, table, key = home_of(twin.module, name)
+                    _, table, key = place_of(twin.module, name)
                     old = table[key]
                     table[key] = ~old if getattr(old, "dtype", None) == torch.bool else old + 1
             for vary in variations:
@@ -307,7 +307,7 @@ class Trial:
         # Both modules get the same weights. A buffer whose shape has changed is not carried.
         for weight, tensor in zip(self._blueprint.weights, self._lend(), strict=False):
             if not any(f"{name}.".startswith(f"{weight.name}.") for name in self._suspects):
-                _, table, key = home_of(twin.module, weight.name)
+                _, table, key = place_of(twin.module, weight.name)
                 table[key] = tensor
 
 

@@ -81,7 +81,12 @@ class ModuleTarget(Target):
             own = self.original()[0]
             with torch_private.outside_transforms():
                 found = Blueprint(
-                    module, method, self.weights, self._changed_objects, self._is_stray, own
+                    module,
+                    method,
+                    self.weights,
+                    self._changed_objects,
+                    self._leads_to_original,
+                    own,
                 )
             self._blueprints = dict([*self._blueprints.items()][1 - _MOST_BLUEPRINTS :])
             self._blueprints[id(module)] = found
@@ -104,7 +109,7 @@ class ModuleTarget(Target):
         lent: list[torch.Tensor] = []
         writable: list[int] = []
         if constants.originals:
-            lent, writable = constants.lend(attempt, traits.written_constants)
+            lent, writable = constants.for_call(attempt, traits.written_constants)
         tensors = [*self._as_the_module_holds(weights), *lent]
         saved = blueprint.watched_arrays.save(attempt.plan.first_run) if blueprint.arrays else None
         storages = lent and constants.storages(lent)
@@ -246,7 +251,7 @@ class ModuleTarget(Target):
         def lend() -> list[object]:
             new = [_writable(tensor) for tensor in copies]
             own = self._as_the_module_holds(new[: len(weights)])
-            return [*own, *constants.dressed(new[len(weights) :])]
+            return [*own, *constants.with_classes(new[len(weights) :])]
 
         def invoke(twin: Twin, args: Args, kwargs: Kwargs) -> Sequence[object]:
             return jax.tree.leaves(trees.open_results(self._invoke(blueprint, twin, args, kwargs)))
@@ -259,7 +264,7 @@ class ModuleTarget(Target):
         """The user's own module and method."""
         return self.source, self.method
 
-    def _is_stray(self, tensor: torch.Tensor) -> bool:
+    def _leads_to_original(self, tensor: torch.Tensor) -> bool:
         """Whether a twin must hold this very tensor, so that a use of it can be refused."""
         return False
 

@@ -11,9 +11,8 @@ import torch
 from torch2jax._calling import numbers, trees
 from torch2jax._calling.target import Args, Kwargs
 from torch2jax._errors import BridgeError, OutgrownError, TryAgain
-from torch2jax._modules import strays
+from torch2jax._modules import original_weights
 from torch2jax._modules.constants import Followers
-from torch2jax._modules.homes import home_of
 from torch2jax._modules.modes import with_training_mode
 from torch2jax._modules.module_target import (
     Method,
@@ -22,9 +21,10 @@ from torch2jax._modules.module_target import (
     lost_state_error,
 )
 from torch2jax._modules.ownership import Ownership
+from torch2jax._modules.places import place_of
 from torch2jax._modules.template import FrozenBase, Splitting, template_of
 from torch2jax._modules.twins import Blueprint, Edit, Twin
-from torch2jax._modules.weights import PLAIN, Role, attributes_of, dressed_like
+from torch2jax._modules.weights import PLAIN, Role, attributes_of, view_like
 from torch2jax._programs.program import Tensors
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory, unwrap
@@ -48,9 +48,11 @@ class Trainable(ModuleTarget):
         originals = splitting.weights_of(module)
         self._by_id = {id(weight.example): weight for weight in originals if weight.trainable}
         self._storages = {torch_private.storage_id(weight.example) for weight in originals}
-        template, method, has_strays = template_of(ownership, originals, splitting.is_layer)
+        template, method, reaches_originals = template_of(ownership, originals, splitting.is_layer)
         super().__init__(template, method)
-        self._watched = [w for w in originals if w.role is not Role.ATTRIBUTE] if has_strays else []
+        self._watched = (
+            [w for w in originals if w.role is not Role.ATTRIBUTE] if reaches_originals else []
+        )
         self._base = FrozenBase.of(ownership, originals)
         self._followers = Followers(module, template, {weight.name for weight in originals})
         self.weights = weights = splitting.weights_of(template)
@@ -172,7 +174,7 @@ class Trainable(ModuleTarget):
         self._followers.catch_up()
         return super()._blueprint(module, method)
 
-    def _is_stray(self, tensor: torch.Tensor) -> bool:
+    def _leads_to_original(self, tensor: torch.Tensor) -> bool:
         if has_memory(tensor) and torch_private.storage_id(tensor) in self._storages:
             return True
         return tensor.requires_grad and tensor.grad_fn is not None
@@ -191,7 +193,7 @@ class Trainable(ModuleTarget):
                 held[index] = tensor.item()
             else:
                 tensor = tensor.view(self._as_bits[index]) if index in self._as_bits else tensor
-                held[index] = dressed_like(tensor, self._own[index])
+                held[index] = view_like(tensor, self._own[index])
         return held
 
     def _invoke(self, blueprint: Blueprint, twin: Twin, args: Args, kwargs: Kwargs) -> object:
@@ -199,7 +201,7 @@ class Trainable(ModuleTarget):
             self._base.verify()
         if not self._watched:
             return super()._invoke(blueprint, twin, args, kwargs)
-        with strays.StrayWatch(self._watched) as watch:
+        with original_weights.OriginalWeightGuard(self._watched) as watch:
             result = super()._invoke(blueprint, twin, args, kwargs)
         if watch.found:
             raise watch.found
@@ -207,9 +209,11 @@ class Trainable(ModuleTarget):
 
     def _verify(self, result: object) -> None:
         if type(result) is not torch.Tensor:
-            strays.refuse_in_graph(jax.tree.leaves(trees.open_results(result)), self._by_id)
+            original_weights.refuse_in_graph(
+                jax.tree.leaves(trees.open_results(result)), self._by_id
+            )
         elif unwrap(result).requires_grad:
-            strays.refuse_in_graph([result], self._by_id)
+            original_weights.refuse_in_graph([result], self._by_id)
 
     def _new_weights(
         self, blueprint: Blueprint, weights: Tensors, tensors: Sequence[object], edits: list[Edit]
@@ -236,7 +240,7 @@ class Trainable(ModuleTarget):
             or getattr(edit.new, "shape", None) == weight.example.shape
         ):
             return True
-        holder, _, key = home_of(blueprint.module, weight.name)
+        holder, _, key = place_of(blueprint.module, weight.name)
         return torch_private.is_persistent(holder, key)  # type: ignore[arg-type]
 
     def _refuse_new_weight(self, edit: Edit) -> None:

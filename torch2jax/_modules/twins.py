@@ -18,9 +18,9 @@ import torch
 
 from torch2jax._modules import module_keys
 from torch2jax._modules.constants import Constants
-from torch2jax._modules.homes import home_of, is_sequence, route_to
 from torch2jax._modules.numpy_arrays import WatchedArrays
 from torch2jax._modules.ownership import Ownership
+from torch2jax._modules.places import is_sequence, place_of, route_to
 from torch2jax._modules.weights import Role, Weight, registered, unusable_if_lazy
 from torch2jax._objects import kinds, structure
 from torch2jax._objects.kinds import ITEMS, Contents
@@ -62,11 +62,11 @@ class Blueprint:
         """`changed` has the ids of objects that a call has changed: each twin gets its own."""
         self.module, self.weights = module, weights
         self.ownership = ownership = Ownership(module, method)
-        homes = [home_of(module, weight.name) for weight in weights]
+        slots = [place_of(module, weight.name) for weight in weights]
         # An attribute is set by its name, since a number has no identity to be found by.
         self.placeholders = [
             None if weight.role is Role.ATTRIBUTE else table[key]
-            for weight, (_, table, key) in zip(weights, homes, strict=True)
+            for weight, (_, table, key) in zip(weights, slots, strict=True)
         ]
         names = {id(tensor): name for name, tensor, _ in registered(module)}
         taken, nodes = set(map(id, self.placeholders)), ownership.structure.nodes
@@ -77,7 +77,7 @@ class Blueprint:
             if id(tensor) in names or id(tensor) in ownership.owned
             if not (torch.nn.parameter.is_lazy(tensor) or is_left_in_place(tensor))  # type: ignore[arg-type]
         ]
-        own = [*(id(holder) for holder, *_ in homes), *changed]
+        own = [*(id(holder) for holder, *_ in slots), *changed]
         self.copied = ownership.needed_for([*taken, *map(id, others)], own)
         self.key_classes = module_keys.key_classes(ownership, self.copied, users_module)
         held = {id(part) for i in self.copied for parts in nodes[i].held.values() for part in parts}
@@ -182,7 +182,7 @@ class Twin:
             i: w.name for i, w in enumerate(blueprint.weights) if w.role is Role.ATTRIBUTE
         }
         for index, name in attributes.items():
-            _, table, key = home_of(self.module, name)
+            _, table, key = place_of(self.module, name)
             table[key] = self._tensors[index] = object()
         # To assign to an entry of a tuple has made a new tuple.
         routes = [route_to(self.module, name) for name in attributes.values()]

@@ -10,7 +10,7 @@ import torch
 
 from torch2jax import _dtypes
 from torch2jax._errors import BridgeError
-from torch2jax._modules.homes import home_of, is_sequence, route_to
+from torch2jax._modules.places import is_sequence, place_of, route_to
 from torch2jax._objects import kinds
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory
@@ -111,7 +111,7 @@ def named(module: torch.nn.Module, name: str) -> object:
             raise ValueError(
                 f"mutable names {name!r}, which is on a tensor. Keep it on the module."
             )
-        holder, table, key = home_of(module, name)
+        holder, table, key = place_of(module, name)
         return table[key] if key in table else getattr(holder, key)
     except (AttributeError, KeyError, IndexError, TypeError):
         raise ValueError(
@@ -143,7 +143,7 @@ def attribute(name: str, value: Any) -> Weight:
     )
 
 
-def dressed_like(tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+def view_like(tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
     """A new view of `tensor`, with the class and the attributes of the one that it stands for."""
     view = tensor.as_subclass(torch.Tensor if type(original) in PLAIN else type(original))
     vars(view).update(attributes_of(original))
@@ -156,7 +156,7 @@ def attributes_of(original: torch.Tensor) -> dict[str, Any]:
     return vars(original) | ({torch_private.PARAMETER_FLAG: True} if is_parameter else {})
 
 
-def needs_dressing(original: torch.Tensor) -> bool:
+def is_customized(original: torch.Tensor) -> bool:
     return has_memory(original) and (type(original) not in PLAIN or bool(vars(original)))
 
 

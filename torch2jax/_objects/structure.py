@@ -18,6 +18,8 @@ from torch2jax._objects.kinds import ATOMS, ITEMS, REACHES, Contents, Kind
 
 # Given an object and what it holds: the entries to record, or None to leave the object closed.
 Select = Callable[[Any, Contents], Contents | None]
+# Given an object and one of its entries: whether to look into the parts. They are recorded anyway.
+Follows = Callable[[Any, str, tuple[Any, ...]], bool]
 Array = torch.Tensor | np.ndarray
 
 SCALARS = (int, float, complex, str, bytes, np.generic)
@@ -54,7 +56,9 @@ def replaceable(value: object, held: Contents) -> Contents | None:
 
 
 class Structure:
-    def __init__(self, roots: Sequence[object], select: Select = replaceable) -> None:
+    def __init__(
+        self, roots: Sequence[object], select: Select = replaceable, follows: Follows | None = None
+    ) -> None:
         self.roots, self._select = roots, select
         self.nodes: dict[int, Node] = {}  # By id, nearest first.
         self.closed: dict[int, Any] = {}  # All other objects that were met, but for atoms.
@@ -74,14 +78,21 @@ class Structure:
                 continue
             self.nodes[identity] = Node(value, kind, held)
             for name, parts in held.items():
+                if follows and not follows(value, name, parts):
+                    continue
                 if len(parts) < 64 or not _are_plain(parts):
                     place = (identity, name)
                     pending += [(part, place) for part in parts if type(part) not in ATOMS]
 
-        self._polled = [node for node in self.nodes.values() if node.kind.is_polled]
+        self.watch_only(self.nodes)
+
+    def watch_only(self, identities: Container[int]) -> None:
+        """From now on, look for changes in these nodes alone."""
+        nodes = [node for identity, node in self.nodes.items() if identity in identities]
+        self._polled = [node for node in nodes if node.kind.is_polled]
         self._watched: list[object] = []
         self._owners: list[Node] = []
-        for node in self.nodes.values():
+        for node in nodes:
             watched = node.kind.watched(node.value) if node.held or _may_gain(node) else []
             self._watched += watched
             self._owners += [node] * len(watched)
@@ -119,12 +130,8 @@ class Structure:
         before, now = since or self._stamps, self.stamps()
         if before == now and not self._polled:
             return []
-        differing = np.flatnonzero(
-            np.frombuffer(before, np.uint64) != np.frombuffer(now, np.uint64)
-        )
-        suspects = {id(n.value): n for n in (*(self._owners[i] for i in differing), *self._polled)}
         found = []
-        for node in suspects.values():
+        for node in self._suspects(before, now):
             held = self._select(node.value, node.kind.read(node.value))
             for name in (node.held | held) if held is not None else ():
                 old, new = node.held.get(name, ()), held.get(name, ())  # type: ignore[union-attr]
@@ -135,6 +142,36 @@ class Structure:
         if not found and since is None:  # As when a global that no function mentions has changed.
             self._stamps = now
         return found
+
+    def refresh(self, reads_all: bool = False) -> list[Change]:
+        """As `changes`, but the record then has the new entries. Their parts are not looked into.
+
+        Another thread may have changed a node between the walk and its first stamp, which only a
+        refresh that `reads_all` finds.
+        """
+        before, now = bytes(len(self._stamps)) if reads_all else self._stamps, self.stamps()
+        if before == now and not self._polled:
+            return []
+        found = []
+        for node in self._suspects(before, now):
+            held = self._select(node.value, node.kind.read(node.value)) or {}
+            for name in node.held | held:
+                old, new = node.held.get(name, ()), held.get(name, ())
+                if not same_parts(old, new):
+                    found.append(Change(node, name, old, new))
+                if name in held:  # Also an equal number, which keeps its address from being reused.
+                    node.held[name] = new
+                else:
+                    del node.held[name]
+        # A node that has changed again meanwhile gets no stamp, and is read again the next time.
+        first, second = (np.frombuffer(stamps, np.uint64) for stamps in (now, self.stamps()))
+        self._stamps = (first * (first == second)).tobytes()
+        return found
+
+    def _suspects(self, before: bytes, now: bytes) -> Iterable[Node]:
+        first, second = (np.frombuffer(stamps, np.uint64) for stamps in (before, now))
+        differing = [self._owners[index] for index in np.flatnonzero(first != second)]
+        return {id(node.value): node for node in (*differing, *self._polled)}.values()
 
     # Routes.
 

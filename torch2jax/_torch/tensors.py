@@ -45,9 +45,10 @@ def has_memory(tensor: torch.Tensor) -> bool:
         return False
     with torch_private.plain_tensors():
         is_odd = tensor.is_meta or tensor.is_nested or tensor.is_quantized
-        return tensor.layout == torch.strided and not (
-            is_odd or torch_private.is_zero_tensor(tensor)
-        )
+        if tensor.layout != torch.strided or is_odd or torch_private.is_zero_tensor(tensor):
+            return False
+        # Sharded training frees a weight by resizing its storage to 0. To read it would crash.
+        return storage_address(tensor) != 0 or not tensor.numel()
 
 
 def watch_storage(tensor: torch.Tensor) -> StorageRef:

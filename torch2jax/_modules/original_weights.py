@@ -32,7 +32,7 @@ def refuse_in_graph(results: Sequence[object], originals: Mapping[int, Weight]) 
             raise _refusal(weight)
 
 
-class StrayWatch(torch.overrides.TorchFunctionMode):
+class OriginalWeightGuard(torch.overrides.TorchFunctionMode):
     """Looks at every operator, so it is only for a module that has a route to its originals."""
 
     def __init__(self, originals: Sequence[Weight]) -> None:

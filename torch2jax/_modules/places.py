@@ -8,7 +8,7 @@ from torch2jax._torch import torch_private
 
 # The object that holds a value, its table, and the key there. Assigning to the table changes that
 # object, so for an entry of a tuple it is the holder of the tuple.
-Home = tuple[object, Any, Any]
+Place = tuple[object, Any, Any]
 
 
 def is_sequence(value: object) -> bool:
@@ -26,7 +26,7 @@ def route_to(module: torch.nn.Module, name: str) -> list[Any]:
     return route
 
 
-def home_of(module: torch.nn.Module, name: str) -> Home:
+def place_of(module: torch.nn.Module, name: str) -> Place:
     holder, (holders_name, _, key) = route_to(module, name)[-1], name.rpartition(".")
     if not (is_sequence(holder) or isinstance(holder, dict)):
         tables = torch_private.module_tables(holder) if isinstance(holder, torch.nn.Module) else ()
@@ -34,7 +34,7 @@ def home_of(module: torch.nn.Module, name: str) -> Home:
     index = _key(holder, key)
     holder[index]  # So that one that is missing raises here.
     if isinstance(holder, tuple):
-        outer = home_of(module, holders_name)
+        outer = place_of(module, holders_name)
         return outer[0], _TupleEntries(holder, *outer[1:]), index
     return holder, _Entries(holder) if type(holder) is list else holder, index
 
