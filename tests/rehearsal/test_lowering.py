@@ -114,3 +114,10 @@ def test_calls_that_share_state_keep_their_order_on_one_gpu_and_are_refused_on_t
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))
     with pytest.raises(RuntimeError, match="each of the 2 devices"):
         jax.jit(f)(jax.device_put(jnp.ones(4), jax.NamedSharding(mesh, jax.P("rows"))))
+
+
+@pytest.mark.parametrize("is_cuda", [False, True])
+def test_only_on_the_cpu_does_a_call_wait_for_its_executable(gpu, monkeypatch, is_cuda):
+    monkeypatch.setattr(lowering, "_is_cuda", lambda _: is_cuda)
+    dispatch = step().lower(X).compile()._executable.unsafe_call
+    assert isinstance(dispatch, jax_private._ExecuteAndWait) != is_cuda

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import compilation_cache, compiler, core, dispatch, effects
+from jax._src import compilation_cache, compiler, core, dispatch, effects, pjit
+from jax._src import tree_util as private_tree_util
+from jax._src.interpreters import pxla
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace, new_eqn_recipe
 from jax._src.lib import _jax
 from jax.extend import source_info_util
@@ -72,6 +74,66 @@ def order_within_executables(effect: type[Effect]) -> None:
             keep(tokens, kind, token)
 
     dispatch.RuntimeTokenSet.set_token_result = keep_others  # type: ignore[method-assign,assignment]
+
+
+def wait_for_executables_that_keep(mark: object) -> None:
+    """Have a call return only once its executable has run, if that has `mark` among its keepalives.
+
+    An effect would not make JAX wait, and would cost each call JAX's dispatch in Python. Other
+    executables are called as before, at no cost.
+    """
+    initialize, get_fastpath_data = pxla.ExecuteReplicated.__init__, pjit._get_fastpath_data
+
+    @functools.wraps(initialize)
+    def initialize_and_mark(execute: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(execute, *args, **kwargs)
+        if any(kept is mark for kept in execute.keepalive or ()):
+            execute.__class__ = _ExecuteAndWait
+
+    @functools.wraps(get_fastpath_data)
+    def get_waiting_fastpath_data(executable: Any, *args: Any, **kwargs: Any) -> Any:
+        data = get_fastpath_data(executable, *args, **kwargs)
+        if data is None or not isinstance(executable.unsafe_call, _ExecuteAndWait):
+            return data
+        waiting = private_tree_util.dispatch_registry.flatten(_Awaited(data.out_pytree_def))[1]
+        return data._replace(out_pytree_def=waiting)
+
+    pxla.ExecuteReplicated.__init__ = initialize_and_mark  # type: ignore[method-assign,assignment]
+    pjit._get_fastpath_data = get_waiting_fastpath_data  # type: ignore[assignment]
+
+
+class _ExecuteAndWait(pxla.ExecuteReplicated):
+    """JAX's dispatch in Python: of a first call, of one with effects, and of a `Compiled`."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any) -> Any:
+        results = jax.block_until_ready(super().__call__(*args))
+        for device in () if results else self._local_devices:
+            dispatch.runtime_tokens.output_runtime_tokens[device].block_until_ready()
+        return results
+
+
+class _Awaited:
+    """A pytree that waits for its leaves when it is unflattened, and then becomes `structure`.
+
+    JAX's dispatch in C++ runs no Python for one executable alone, except to unflatten its results.
+    """
+
+    def __init__(self, structure: jax.tree_util.PyTreeDef) -> None:
+        self.structure = structure
+
+    def flatten(self) -> tuple[Sequence[int], jax.tree_util.PyTreeDef]:
+        return range(self.structure.num_leaves), self.structure
+
+    @staticmethod
+    def unflatten(structure: jax.tree_util.PyTreeDef, results: Any) -> Any:
+        if results:
+            results[0].block_until_ready()  # All results of an executable become ready together.
+        return structure.unflatten(results)
+
+
+jax.tree_util.register_pytree_node(_Awaited, _Awaited.flatten, _Awaited.unflatten)
 
 
 def jit_one_primitive(bind: Function) -> Function:

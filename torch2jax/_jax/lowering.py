@@ -41,6 +41,12 @@ jax.ffi.register_ffi_target(TARGET, _native.cpu_handler, platform="cpu")
 jax.ffi.register_ffi_target(TARGET, _native.cuda_handler, platform="CUDA")
 jax_private.cache_executables_that_own(Runner)
 
+# On the CPU, JAX queues an executable whose operands are not ready, and returns. The function
+# would then read what it captures after the caller has changed that, as by `net.train()`. So such
+# an executable is waited for. On a GPU the handler runs before the dispatch returns in any case.
+_WAIT = object()
+jax_private.wait_for_executables_that_keep(_WAIT)
+
 # One device's part of a split call. `custom_partitioning` takes it as a JAX function.
 _shard_p = core.Primitive("torch2jax_shard")
 _shard_p.multiple_results = True
@@ -189,3 +195,5 @@ def _keep_alive(module: Any, runner: Runner) -> None:
             Cuda(0)  # The handler could only say that it failed to make a tensor.
         # The executable now owns the runner, and on the CPU reports errors where it is called.
         module.add_host_callback(runner)
+        if not _is_cuda(module):
+            module.add_keepalive(_WAIT)
