@@ -57,3 +57,16 @@ def test_a_sharded_array_is_gathered():
 def test_a_tracer_is_refused(convert):
     with pytest.raises(RuntimeError, match="tracer"):
         jax.jit(convert)(jnp.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("value", "remedy"),
+    [
+        (torch.nn.ReLU(), r"wrap_module\(module\)"),
+        (torch.sin, r"torch2jax\(fn\)"),
+        ([], "tree_t2j"),
+    ],
+)
+def test_t2j_of_anything_else_names_what_takes_it(value, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        t2j(value)

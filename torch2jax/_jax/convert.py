@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from torch2jax import _dtypes
+from torch2jax._calling import containers
 from torch2jax._errors import BridgeError
 from torch2jax._jax import jax_private, lowering
 from torch2jax._torch import thread_state
@@ -97,7 +98,7 @@ def t2j(x: torch.Tensor, via: str = "dlpack", *, copy: bool = True) -> jax.Array
     """
     _check(x, via, "t2j")
     if not isinstance(x, torch.Tensor):
-        raise TypeError(f"t2j takes a tensor, not {type(x).__name__}. For a pytree use tree_t2j.")
+        raise TypeError(f"t2j takes a tensor, not {type(x).__name__}. {_instead_of_t2j(x)}")
     dense = _dense(x, "the tensor", copy and not x.is_cuda)
     with jax.ensure_compile_time_eval():
         if dense.is_cuda and via == "dlpack" and dense.numel():
@@ -110,6 +111,20 @@ def t2j(x: torch.Tensor, via: str = "dlpack", *, copy: bool = True) -> jax.Array
         # An array that is not committed to a device can still join a sharded computation.
         is_default = torch_device(default_device()) == dense.device
         return jax.device_put(_as_numpy(dense), None if is_default else device)
+
+
+def _instead_of_t2j(value: object) -> str:
+    """Another package called torch2jax converts modules and functions with its `t2j`."""
+    if isinstance(value, torch.nn.Module):
+        return (
+            "To train a module in JAX, use `apply, params, state = wrap_module(module)`. To call "
+            "it with its weights frozen, use `torch2jax(module)`."
+        )
+    if callable(value):
+        return (
+            "To call a torch function from JAX, use `torch2jax(fn)`; for a module, `wrap_module`."
+        )
+    return "For a pytree use tree_t2j."
 
 
 def j2t(x: jax.Array | np.ndarray, via: str = "dlpack", *, copy: bool = True) -> torch.Tensor:
@@ -166,6 +181,7 @@ def _wait_inside_call(array: jax.Array) -> None:
 
 def tree_t2j(xs: Any, via: str = "dlpack", *, copy: bool = True) -> Any:
     """`t2j` on each tensor of a pytree. Other leaves stay as they are."""
+    containers.register_loaded()
     convertible = torch.Tensor | jax.core.Tracer
     return jax.tree.map(lambda x: t2j(x, via, copy=copy) if isinstance(x, convertible) else x, xs)  # type: ignore[arg-type]
 
