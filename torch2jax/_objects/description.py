@@ -12,6 +12,7 @@ import torch
 
 from torch2jax._objects import arrays, kinds, structure
 from torch2jax._objects.kinds import ATOMS, ITEMS, Contents
+from torch2jax._objects.reach import Reach
 from torch2jax._objects.structure import Array, Structure
 from torch2jax._torch import signals, torch_private
 
@@ -77,10 +78,17 @@ def comparable(value: object, held: Contents) -> Contents:
     return held
 
 
+def _without_class_data(value: object, held: Contents) -> Contents:
+    """A class's attributes are entries of their own too, which a `Reach` can leave out."""
+    return {name: parts for name, parts in comparable(value, held).items() if name != CLASS_DATA}
+
+
 def digest(roots: Sequence[object], names: Mapping[int, Hashable]) -> str:
     """Equal in two processes for the same code, with the same captured values."""
     hashed = hashlib.sha256()
-    for _, token in describe(Structure(roots, comparable), names):
+    reach = Reach([root for root in roots if type(root) is str], for_reading=True)
+    recorded = Structure(roots, _without_class_data, reach, structure.is_scalar)
+    for _, token in describe(recorded, names):
         hashed.update(repr(token).encode(errors="replace"))
     return hashed.hexdigest()
 

@@ -14,12 +14,13 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from torch2jax._objects.names import names_in
 from torch2jax._torch import signals, torch_private
 
 T = TypeVar("T")
@@ -33,8 +34,9 @@ CAPTURED = "[captured]"  # A function's cells, a cell's value, or the owner of a
 DEFAULTS = "[defaults]"
 CLASS = "[class]"  # Of a module. Parametrizations and lazy layers assign it.
 GLOBAL = "[global] "  # With a name: a global variable that a function's code mentions.
-# What code can reach although nothing could put a copy in its place, such as a class's methods.
+# What code can reach although nothing could put a copy in its place, such as an object's class.
 REACHES = "[reaches]"
+METHOD = "[method] "  # With a name: the functions behind a class's method or property.
 
 ATOMS = frozenset((type(None), bool, int, str, bytes))
 MEMOIZED: type = type(functools.cache(print))
@@ -73,6 +75,15 @@ def is_installed(module_name: object) -> bool:
         return True
     module = sys.modules.get(name)
     return module is not None and "-packages" in str(attributes(module).get("__file__"))
+
+
+def is_closed_package(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    return package in _CLOSED_PACKAGES or torch_private.is_machinery(module_name)
+
+
+def is_script_module(kind: type) -> bool:
+    return issubclass(kind, torch.jit.RecursiveScriptModule)
 
 
 def is_importable(value: object, module: str, qualname: str) -> bool:
@@ -207,17 +218,15 @@ class _Function(Kind):
         found[DEFAULTS] = (value.__defaults__, value.__kwdefaults__)
         space = value.__globals__
         if not is_installed(space.get("__name__")):
-            steps = instructions(value.__code__)
-            names = [step.argval for step in steps if step.opname.endswith("_GLOBAL")]
-            found |= {GLOBAL + name: (space[name],) for name in names if name in space}
+            names = names_in(value.__code__)
+            used = {name: space[name] for name in sorted(names.globals) if name in space}
+            found |= {GLOBAL + name: (held,) for name, held in used.items()}
             # Such as `settings.rate`, where `settings` is a Python file of the user's.
             found[REACHES] = tuple(
-                attributes(module).get(following.argval)
-                for step, following in itertools.pairwise(steps)
-                if step.opname == "LOAD_GLOBAL"
-                and following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                and type(module := space.get(step.argval)) is types.ModuleType
-                and not is_installed(module.__name__)
+                member
+                for held in used.values()
+                if type(held) is types.ModuleType and not is_installed(held.__name__)
+                for member in module_members(held, names.attributes)
             )
         return found
 
@@ -261,14 +270,26 @@ def assigned_cells(function: types.FunctionType) -> list[types.CellType]:
     return [cell for name, cell in cells if name in names]
 
 
+def module_members(
+    module: types.ModuleType, names: Iterable[str], leave_out: Sequence[object] = ()
+) -> list[object]:
+    space, known = attributes(module), set(map(id, leave_out))
+    return [space[name] for name in sorted(names) if name in space and id(space[name]) not in known]
+
+
+def cell_contents(cell: types.CellType) -> tuple[object, ...]:
+    try:
+        return (cell.cell_contents,)
+    except ValueError:  # The variable has not been assigned yet.
+        return ()
+
+
 class _Cell(Kind):
     can_copy = is_glue = True
 
     def read(self, value: types.CellType) -> Contents:
-        try:
-            return {CAPTURED: (value.cell_contents,)}
-        except ValueError:  # The variable has not been assigned yet.
-            return {}
+        contents = cell_contents(value)
+        return {CAPTURED: contents} if contents else {}
 
     def watched(self, value: Any) -> list[object]:
         return [value]
@@ -323,18 +344,13 @@ class _Class(Kind):
     """Its methods lead to the globals that they use. Its other attributes are like globals."""
 
     def read(self, value: type) -> Contents:
-        methods: list[object] = []
         found: Contents = {}
         for name, member in list(vars(value).items()):
-            if is_a(member, property):
-                methods += member.fget, member.fset
-            elif is_a(member, staticmethod | classmethod):
-                methods.append(member.__func__)
-            elif is_a(member, types.FunctionType):
-                methods.append(member)
+            if functions := functions_of(member):
+                found[METHOD + name] = functions
             elif not (name.startswith(("__", "_abc_")) or _is_descriptor(member)):
                 found[GLOBAL + name] = (member,)
-        return found | {REACHES: (*value.__bases__, *methods)}
+        return found | {REACHES: value.__bases__}
 
     def watched(self, value: Any) -> list[object]:
         return gc.get_referents(vars(value))  # The table behind that read-only view.
@@ -345,6 +361,17 @@ class _Class(Kind):
                 type.__setattr__(target, name.removeprefix(GLOBAL), values[0])
             elif name.startswith(GLOBAL):
                 type.__delattr__(target, name.removeprefix(GLOBAL))
+
+
+def functions_of(member: Any) -> tuple[object, ...]:
+    """The code that runs when this member of a class is used."""
+    if is_a(member, property):
+        return tuple(filter(None, (member.fget, member.fset)))
+    if is_a(member, staticmethod | classmethod | MEMOIZED):
+        return (member.__wrapped__,)
+    if is_a(member, functools.cached_property | functools.partialmethod):
+        return (member.func,)
+    return (member,) if is_a(member, types.FunctionType) else ()
 
 
 def _is_descriptor(member: object) -> bool:
@@ -424,10 +451,7 @@ def kind_of_class(kind: type) -> Kind | None:
         return None
     for base in () if issubclass(kind, torch.nn.Module) else kind.__mro__:
         module = str(vars(base).get("__module__", "builtins"))
-        is_closed = module.partition(".")[0] in _CLOSED_PACKAGES or torch_private.is_machinery(
-            module
-        )
-        if is_closed and base not in _STORAGE:
+        if is_closed_package(module) and base not in _STORAGE:
             return None
     found = _Module(kind) if issubclass(kind, torch.nn.Module) else _Instance(kind)
     try:

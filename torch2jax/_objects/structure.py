@@ -4,6 +4,7 @@ A `Structure` records what some objects hold, at any depth. It can then tell wha
 put that back, make copies with other parts in them, and describe it all as a hashable key.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -15,11 +16,10 @@ import torch
 from torch2jax import _native
 from torch2jax._objects import kinds
 from torch2jax._objects.kinds import ATOMS, ITEMS, REACHES, Contents, Kind
+from torch2jax._objects.reach import Reach
 
 # Given an object and what it holds: the entries to record, or None to leave the object closed.
 Select = Callable[[Any, Contents], Contents | None]
-# Given an object and one of its entries: whether to look into the parts. They are recorded anyway.
-Follows = Callable[[Any, str, tuple[Any, ...]], bool]
 Array = torch.Tensor | np.ndarray
 
 SCALARS = (int, float, complex, str, bytes, np.generic)
@@ -57,34 +57,79 @@ def replaceable(value: object, held: Contents) -> Contents | None:
 
 class Structure:
     def __init__(
-        self, roots: Sequence[object], select: Select = replaceable, follows: Follows | None = None
+        self,
+        roots: Sequence[object],
+        select: Select = replaceable,
+        reach: Reach | None = None,
+        keeps_unnamed: Callable[[object], bool] | None = None,
     ) -> None:
-        self.roots, self._select = roots, select
+        """With a `reach`, it does not look into the entries that no code names.
+
+        Their values are recorded all the same, as a copy needs them, unless `keeps_unnamed` is
+        given and refuses them.
+        """
+        self.roots, self._select, self.reach = roots, select, reach
         self.nodes: dict[int, Node] = {}  # By id, nearest first.
         self.closed: dict[int, Any] = {}  # All other objects that were met, but for atoms.
         # For each of them: the id of its first holder, and that one's name for it.
         self._found_in: dict[int, tuple[int, str] | None] = {}
         self._places: dict[tuple[int, str], dict[int, int]] = {}  # For `path`, in a long list.
-        pending: list[tuple[object, Any]] = [(root, None) for root in roots]
-        for value, found_in in pending:
+        entries = self._visit([(root, None) for root in roots])
+        while True:
+            followed, entries = self._split_by_reach(entries)
+            if not followed:
+                break
+            entries += self._visit(self._parts_of(followed))
+        if reach and keeps_unnamed:
+            self._select = functools.partial(_select_named, select, reach, keeps_unnamed)
+            for node, name in entries:
+                if not all(map(keeps_unnamed, node.held[name])):
+                    del node.held[name]
+        self.watch_only(self.nodes)
+
+    def _visit(self, values: Iterable[tuple[object, Any]]) -> list[tuple[Node, str]]:
+        """Record these objects, each with where it was found. Returns their entries."""
+        entries, reach = [], self.reach
+        for value, found_in in values:
             identity = id(value)
             if identity in self._found_in or type(value) in ATOMS:
                 continue
             self._found_in[identity] = found_in
+            if reach:
+                reach.meet(value)
             kind = kinds.kind_of(value)
-            held = None if kind is None else select(value, kind.read(value))
+            held = None if kind is None else self._select(value, kind.read(value))
             if kind is None or held is None:
                 self.closed[identity] = value
-                continue
-            self.nodes[identity] = Node(value, kind, held)
-            for name, parts in held.items():
-                if follows and not follows(value, name, parts):
-                    continue
-                if len(parts) < 64 or not _are_plain(parts):
-                    place = (identity, name)
-                    pending += [(part, place) for part in parts if type(part) not in ATOMS]
+            else:
+                node = self.nodes[identity] = Node(value, kind, held)
+                entries += [(node, name) for name, parts in held.items() if parts]
+        return entries
 
-        self.watch_only(self.nodes)
+    def _split_by_reach(self, entries: list[tuple[Node, str]]) -> tuple[list[Any], list[Any]]:
+        """The entries to look into now, and those whose names may yet come up."""
+        if self.reach is None:
+            return entries, []
+        self.reach.settle()
+        followed: list[tuple[Node, str]] = []
+        waiting: list[tuple[Node, str]] = []
+        follows = self.reach.follows
+        for node, name in entries:
+            is_followed = follows(node.value, name, node.held[name])
+            (followed if is_followed else waiting).append((node, name))
+        return followed, waiting
+
+    def _parts_of(self, entries: list[tuple[Node, str]]) -> Iterator[tuple[object, Any]]:
+        for node, name in entries:
+            parts = node.held[name]
+            if len(parts) >= 64 and _are_plain(parts):
+                continue
+            place = id(node.value), name
+            for part in parts:
+                if type(part) not in ATOMS:
+                    yield part, place
+                elif self.reach and type(part) is str:
+                    self.reach.meet_string(part)
 
     def watch_only(self, identities: Container[int]) -> None:
         """From now on, look for changes in these nodes alone."""
@@ -248,6 +293,17 @@ class Structure:
         return tokens(self.roots), *described
 
 
+def _select_named(
+    select: Select, reach: Reach, keeps: Callable[[object], bool], value: object, held: Contents
+) -> Contents | None:
+    chosen = select(value, held)
+    return chosen and {
+        name: parts
+        for name, parts in chosen.items()
+        if all(map(keeps, parts)) or reach.follows(value, name, parts)
+    }
+
+
 def copies_of(nodes: Mapping[int, Node], given: Mapping[int, object]) -> dict[int, Any]:
     """New objects for the `nodes`, by the originals' ids, which share all else with them.
 
@@ -272,12 +328,16 @@ def copies_of(nodes: Mapping[int, Node], given: Mapping[int, object]) -> dict[in
 
 def is_global(name: str) -> bool:
     """Whether an entry is reached by a name that all code shares, and not through its holder."""
-    return name == REACHES or name.startswith(kinds.GLOBAL)
+    return name == REACHES or name.startswith((kinds.GLOBAL, kinds.METHOD))
 
 
 def undo(changes: Iterable[Change]) -> None:
     for node, name, old, _ in changes:
         node.kind.fill(node.value, {name: old})
+
+
+def is_scalar(value: object) -> bool:
+    return value is None or kinds.is_a(value, SCALARS)
 
 
 def same_parts(old: Sequence[object], new: Sequence[object]) -> bool:
