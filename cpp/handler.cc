@@ -7,6 +7,7 @@
 #include "buffers.h"
 #include "native_path.h"
 #include "observers.h"
+#include "philox.h"
 #include "protected.h"
 #include "python.h"
 #include "tensors.h"
@@ -160,6 +161,14 @@ PYBIND11_MODULE(_native, module) {
       .def("changed", &Buffers::Changed)
       .def("output", &Buffers::Output)
       .def("try_write", &Buffers::TryWrite);
+  py::class_<CounterDraws>(module, "CounterDraws")
+      .def(py::init<const std::string&>())
+      .def("uniform", &CounterDraws::Uniform)
+      .def("normal", &CounterDraws::Normal)
+      .def("exponential", &CounterDraws::Exponential)
+      .def("bernoulli", &CounterDraws::Bernoulli)
+      .def("integers", &CounterDraws::Integers)
+      .def("multinomial", &CounterDraws::Multinomial);
   module.def("initialize", [](py::handle tensor, py::handle is_zero_tensor, const std::string& library,
                               py::handle hooks, py::dict runners, py::object interrupt_is_fatal,
                               py::object find_interruption) {
