@@ -6,7 +6,7 @@ It loads by a relative path because cloudpickle stores the path.
     from importlib.machinery import SourceFileLoader
     SourceFileLoader("stored_cases", "stored_cases.py").load_module().write()
 
-`draws.npz` comes from `write_draws()` in version 0.2.0. A key's draws must not change again.
+`draws.npz` comes from `write_draws()` in version 0.3.0. A key's draws must not change again.
 """
 
 import dataclasses

@@ -336,7 +336,7 @@ def test_a_pickle_names_only_public_modules(name):
     assert names and not [name for name in names if "._" in name.rpartition(".")[0]]
 
 
-def test_a_key_gives_the_draw_that_it_has_given_since_0_2():
+def test_a_key_gives_the_draw_that_it_has_given_since_0_3():
     if jax.default_backend() != "cpu":
         pytest.skip("the stored draws are the CPU generator's")
     assert_close(stored_cases.draws(), dict(np.load(FOLDER / "draws.npz")), 1e-6)

@@ -88,9 +88,7 @@ def test_a_captured_generator_of_the_gpu_gives_way_to_the_key(gpu, monkeypatch):
     assert set(chosen) == {None}
 
 
-@pytest.mark.parametrize(
-    "draw", [np.random.rand, lambda: np.random.rand(), lambda: random.random()]
-)
+@pytest.mark.parametrize("draw", [lambda: np.random.rand(), lambda: random.random()])
 def test_a_draw_on_the_host_that_tracing_did_not_see_reads_the_key(draw):
     late = jax.jit(torch2jax(lambda x: x * draw() if x[0] > 1 else x))
     always = torch2jax(lambda x: x * draw())

@@ -1,10 +1,10 @@
 """Draws from the global generators of NumPy and Python, by their modules and by earlier imports."""
 
 import concurrent.futures
-import cProfile
 import pickle
 import random
 import sys
+import threading
 from random import gauss as imported_gauss
 from random import random as imported_random
 
@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from modes import PAIRWISE, in_modes
 from numpy.random import randn as imported_randn
+from seeds import go_on_from
 from support import Counted, assert_close, normal, tensor
 
 from torch2jax import FallbackWarning, set_tape_limit, torch2jax
@@ -28,15 +30,21 @@ ONES = jnp.ones(3)
 DRAWS = {
     "numpy": lambda: np.random.randn(3) + np.random.choice(9, 3, replace=False),
     "python": lambda: [random.random(), random.gauss(0, 1), random.randint(0, 10**6)],
-    "numpy, imported": lambda: imported_randn(3),
-    "python, imported": lambda: [imported_random(), imported_gauss(0, 1), imported_random()],
-    "all": lambda: imported_randn(3) * np.random.rand(3) + imported_random() * random.random(),
+    "both": lambda: np.random.rand(3) + random.random(),
 }
+ALIASES = {
+    "numpy, imported": lambda: imported_randn(3),
+    "numpy, one normal draw": lambda: [imported_randn()] * 3,
+    "python, imported": lambda: [imported_random(), imported_gauss(0, 1), imported_random()],
+    "scipy": lambda: scipy.stats.norm.rvs(size=3),
+}
+ALL = DRAWS | ALIASES
 each_draw = pytest.mark.parametrize("name", DRAWS)
+each_alias = pytest.mark.parametrize("name", ALIASES)
 
 
 def scaled_by(name):
-    return lambda x: x * torch.tensor(DRAWS[name](), dtype=x.dtype)
+    return lambda x: x * torch.tensor(ALL[name](), dtype=x.dtype)
 
 
 def states():
@@ -140,6 +148,42 @@ def test_a_draw_on_later_data_follows_the_key(name):
     assert_close([f(2 * ONES, rng=KEYS[0]) for _ in range(3)], [expected] * 3, 0)
 
 
+@in_modes(PAIRWISE)
+@each_alias
+def test_an_alias_is_refused_with_a_key_and_in_a_derivative(name, mode):
+    f = mode.wrap(scaled_by(name), shapes=ONES)
+    keyed = lambda x: f(x, rng=KEYS[0])
+    for step in map(mode.jit, (keyed, jax.jacrev(jax.checkpoint(keyed)), jax.jacrev(f))):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"by an alias.*random_state="):
+                jax.block_until_ready(step(ONES))
+
+
+def test_scipy_follows_the_key_once_it_is_given_a_state():
+    noise = lambda: scipy.stats.norm.rvs(size=3, random_state=np.random.randint(2**31))
+    f = torch2jax(lambda x: x * torch.tensor(noise(), dtype=x.dtype))
+    y, pull = jax.vjp(jax.checkpoint(lambda x: f(x, rng=KEYS[0])), ONES)
+    assert_close([pull(ONES), f(ONES, rng=KEYS[0])], [y, y])
+    assert (f(ONES, rng=KEYS[1]) != y).all()
+
+
+@pytest.mark.parametrize("declared", [None, ONES], ids=["probed", "declared"])
+@each_alias
+def test_without_a_key_each_row_has_its_own_draw_from_an_alias(name, declared):
+    rows = jax.jit(jax.vmap(torch2jax(scaled_by(name), output_shapes=declared)))
+    found = np.concatenate([rows(jnp.ones((3, 3))) for _ in range(3)])
+    assert len(np.unique(found, axis=0)) == 9
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_warm_step_that_starts_to_draw_is_refused(name):
+    f = torch2jax(lambda x: (scaled_by(name)(x) if x[0] > 1 else x).sum())
+    step = jax.jit(jax.value_and_grad(jax.checkpoint(f)))
+    assert_close([step(ONES)[1] for _ in range(3)], [ONES] * 3)
+    with pytest.raises((RuntimeError, ValueError), match="Pass rng=key"):
+        jax.block_until_ready(step(2 * ONES))
+
+
 def test_the_loop_over_rows_names_its_reason():
     f = torch2jax(scaled_by("numpy"))
     with pytest.warns(FallbackWarning, match="generator of NumPy"):
@@ -152,11 +196,11 @@ def elsewhere():
         yield lambda function: pool.submit(function).result()
 
 
-@pytest.mark.parametrize("other", DRAWS)
+@pytest.mark.parametrize("other", ALL)
 @each_draw
 def test_another_thread_disturbs_no_draw_and_gets_none_twice(name, other, elsewhere):
     def disturbed(x):
-        drawn.append(tuple(elsewhere(DRAWS[other])))
+        drawn.append(tuple(elsewhere(ALL[other])))
         return scaled_by(name)(x)
 
     drawn, f = [], jax.jit(torch2jax(disturbed))
@@ -165,31 +209,46 @@ def test_another_thread_disturbs_no_draw_and_gets_none_twice(name, other, elsewh
     before, drawn[:] = states(), []
     assert_close([f(ONES, rng=KEYS[0]) for _ in range(3)], [expected] * 3, 0)
     set_states(before)
-    assert drawn == [tuple(DRAWS[other]()) for _ in range(3)]
+    assert drawn == [tuple(ALL[other]()) for _ in range(3)]
 
 
-@each_draw
+@pytest.mark.parametrize("name", ALL)
 def test_another_threads_draw_is_not_taken_for_the_functions(name, elsewhere):
     drawn, before = [], states()
-    f = torch2jax(lambda x: drawn.append(tuple(elsewhere(DRAWS[name]))) or x.sum())
+    f = torch2jax(lambda x: drawn.append(tuple(elsewhere(ALL[name]))) or x.sum())
     assert_close([jax.grad(f)(ONES) for _ in range(3)], [ONES] * 3)
     set_states(before)
-    assert drawn == [tuple(DRAWS[name]()) for _ in drawn]
+    assert drawn == [tuple(ALL[name]()) for _ in drawn]
 
 
-@pytest.mark.parametrize("name", ["numpy, imported", "python, imported"])
-def test_a_later_call_does_not_take_back_another_threads_draw(name, elsewhere):
-    pending = [lambda: elsewhere(DRAWS[name])]
-    alias = torch2jax(scaled_by(name))
-    alias(ONES, rng=KEYS[0]).block_until_ready()
-    torch2jax(lambda x: x + len(pending.pop()() if pending else ()))(ONES).block_until_ready()
-    before = states()
-    alias(ONES, rng=KEYS[0]).block_until_ready()
-    assert states() == before
+@pytest.mark.parametrize("name", ALL)
+def test_a_prefetcher_causes_no_error_and_loses_no_draw(name):
+    def prefetch():
+        while not stop.wait(1e-4):
+            drawn.append(tuple(ALL[name]()))
+
+    def loss(x):
+        stop.wait(1e-3)
+        return torch.nn.functional.dropout(x).sum() + x.sum() * np.random.rand()
+
+    f, plain = torch2jax(loss), torch2jax(lambda x: stop.wait(1e-3) or x.square().sum())
+    step = jax.jit(jax.grad(lambda x: f(x, rng=KEYS[0]) + plain(x)))
+    drawn, stop, before = [], threading.Event(), states()
+    thread = threading.Thread(target=prefetch)
+    thread.start()
+    try:
+        found = jax.block_until_ready([step(ONES) for _ in range(25)])
+    finally:
+        stop.set()
+        thread.join()
+        stop.clear()
+    assert_close(found, [step(ONES)] * 25, 0)
+    set_states(before)
+    assert drawn and drawn == [tuple(ALL[name]()) for _ in drawn]
 
 
 def test_unlocked_calls_on_several_threads_keep_their_draws():
-    many = lambda x: sum(scaled_by("all")(x) for _ in range(30))
+    many = lambda x: sum(scaled_by("both")(x) for _ in range(30))
     f, before = jax.jit(torch2jax(many, lock=False)), states()
     call = lambda key: np.asarray(f(ONES, rng=key))
     expected, interval = list(map(call, KEYS)), sys.getswitchinterval()
@@ -229,13 +288,13 @@ def test_wav2vec2_in_training_has_plain_torchs_gradient_under_checkpoint():
     step = jax.jit(jax.value_and_grad(jax.checkpoint(lambda x: wrapped(x, rng=KEYS[0]))))
     found = jax.block_until_ready([step(x) for _ in range(3)])
     assert states() == before
-    set_states(starts[-1][0]), torch.set_rng_state(starts[-1][1])
+    set_states(starts[-1][0]), go_on_from(starts[-1][1])
     value = loss(leaf := tensor(x, True))
     assert_close(found, [(value, *torch.autograd.grad(value, leaf))] * 3, 1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["python", "python, imported", "numpy, imported"])
+@pytest.mark.parametrize("name", ["python", "numpy"])
 def test_a_draw_beside_compiled_code_follows_the_key(name):
     compiled = torch.compile(lambda x: x.sin() * 2, backend="aot_eager")
     f = torch2jax(lambda x: compiled(scaled_by(name)(x)))
@@ -264,21 +323,11 @@ def test_a_mock_stays_in_place_and_a_name_imported_in_a_call_keeps_working(monke
     assert pickle.loads(pickle.dumps(kept[-1]))(2).shape == (2,)
 
 
-def test_a_profiler_goes_on_after_a_call():
-    f = torch2jax(scaled_by("python, imported"))
-    with cProfile.Profile() as profile:
-        jax.eval_shape(f, ONES)
-        set_states(states())
-    assert any(getattr(entry.code, "co_name", "") == "set_states" for entry in profile.getstats())
-    assert sys.getprofile() is None
-
-
-@pytest.mark.parametrize("name", ["numpy", "numpy, imported"])
-def test_another_bit_generator_follows_the_key_and_stays(name):
+def test_another_bit_generator_follows_the_key_and_stays():
     usual, other = np.random.get_bit_generator(), np.random.PCG64(0)
     np.random.set_bit_generator(other)
     try:
-        f, before = torch2jax(scaled_by(name)), other.state
+        f, before = torch2jax(scaled_by("numpy")), other.state
         assert_close(f(ONES, rng=KEYS[0]), f(ONES, rng=KEYS[0]), 0)
         assert np.random.get_bit_generator() is other and other.state == before
     finally:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from modes import PAIRWISE, in_modes
+from seeds import go_on_from
 from support import assert_close, normal
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -65,8 +66,10 @@ def test_a_key_gives_plain_torchs_draw_and_leaves_its_generator(mode, request):
         assert torch.equal(torch.get_rng_state(), before)
         torch.manual_seed(starts[-1][0])  # For a GPU's generator.
         if not request.config.getoption("rehearse"):  # There the CPU stands in for the GPU.
-            torch.set_rng_state(starts[-1][1])
-        assert_close(found, draw(torch.ones(64)), 0)
+            go_on_from(starts[-1][1])
+        expected = draw(torch.ones(64))
+        assert_close(found[0], expected[0], 1e-6)  # NumPy's logarithm and sine round otherwise.
+        assert_close(found[1:], expected[1:], 0)
 
 
 def test_the_initial_seed_follows_the_key():

@@ -11,6 +11,7 @@ import torch.distributions as D
 import torch.nn.functional as F
 import torch.utils.checkpoint
 from modes import PAIRWISE, in_modes
+from seeds import go_on_from
 from support import Counted, assert_close, normal, tensor
 from torch import nn
 
@@ -151,7 +152,7 @@ def test_a_dirichlet_draw_has_torchs_gradient_and_no_second_derivative():
     note_state = torch2jax(lambda x: states.append(torch.get_rng_state()) or x)
     note_state(XS, rng=KEYS[0]).block_until_ready()
     leaf = tensor(XS[0]).requires_grad_()
-    torch.set_rng_state(states[-1])
+    go_on_from(states[-1])
     OPERATORS["Dirichlet"](leaf).sin().sum().backward()
     f, _ = keyed(OPERATORS["Dirichlet"])
     loss = lambda x: jnp.sin(f(x, KEYS[0])).sum()

@@ -1,4 +1,4 @@
-"""Gives plain torch the draws of a JAX key, without assuming how a key becomes a seed."""
+"""Gives plain torch the draws of a JAX key, from the states that a wrapped function finds."""
 
 import functools
 import random
@@ -6,6 +6,7 @@ import random
 import jax
 import numpy as np
 import torch
+from seeds import go_on_from
 
 from torch2jax import torch2jax
 
@@ -28,7 +29,7 @@ def fingerprint():
 def follow_key(index):
     """Sets the global generators as a wrapped function finds them when given `key(index)`."""
     of_torch, of_numpy, of_python = _states_under_key(index)
-    torch.set_rng_state(torch.frombuffer(bytearray(of_torch), dtype=torch.uint8))
+    go_on_from(torch.frombuffer(bytearray(of_torch), dtype=torch.uint8))
     np.random.set_state(of_numpy)
     random.setstate(of_python)
 

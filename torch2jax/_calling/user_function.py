@@ -135,7 +135,7 @@ class UserFunction(Program):
             if not run.vmapped:
                 draws.leave_vmap()
             # Under `torch.vmap` each row has a generator of its own, and nothing uses this one.
-            is_unused = run.vmapped or draws.refusal == randomness.KEY_UNREAD
+            is_unused = run.vmapped or draws.refusal is randomness.KeyNeeded
             draws.seed([] if is_unused else run.attempt.device.read(unwrap(key)))
         results = self.call_user_code(self.leaves, run, tensors, key)
         device = run.attempt.device.torch_device
@@ -161,6 +161,7 @@ class UserFunction(Program):
         arguments = self.as_arguments(tensors, attempt.plan.first_run or attempt.plan.seeks_writes)
         if self.options.autocast is not None:
             _set_autocast(self.options.autocast, attempt.device)
+        randomness.before_user_code()
         try:
             if run.vmapped and (key is not None or run.markers):
                 layouts, higher_order = self.traits.draw_layouts, attempt.plan.beyond_first_order

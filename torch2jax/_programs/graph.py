@@ -45,8 +45,6 @@ class Graph:
         self.held = [] if run.held is None else run.held
         inside, hooks = run.inside_graph(self.held, not self.autograd), run.attempt.observed.hooks
         next_hook, cuts = RemovableHandle.next_id, hooks.detached_gradients
-        draws = randomness.current()
-        draws.begin_forward()
         if self.autograd:
             # A view keeps this derivative apart from an enclosing one through the same tensor.
             self.leaves = [
@@ -63,7 +61,7 @@ class Graph:
         self._took_detached_gradient = hooks.detached_gradients != cuts
         # A hook can change a gradient as a custom backward can, but leaves no node to tell by.
         self.has_hooks = RemovableHandle.next_id != next_hook
-        self._generators = draws.snapshot()
+        self._generators = randomness.current().snapshot()
         self._read_nodes()
         run.attempt.observed.met_custom_backward |= bool(self.custom_nodes)
         self.met_custom_backward = (
@@ -118,6 +116,8 @@ class Graph:
         arguments = pick(self.roots, outputs), self.leaves, cotangents, keep, enclosed
         if self._generators:
             randomness.current().resume(self._generators)
+            if self.has_custom_backward:
+                randomness.before_user_code()
         if self.custom_nodes:
             if not enclosed:
                 return gradients(*arguments)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from torch2jax._errors import OutgrownError
 from torch2jax._programs import repeated_effects
 from torch2jax._programs.attempt import Attempt, Observed, Plan, Plugin
-from torch2jax._programs.program import Program
+from torch2jax._programs.program import Program, Tensors
 from torch2jax._runtime import conditions, writing
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._runtime.conditions import Conditions
@@ -15,6 +15,7 @@ from torch2jax._runtime.input_guard import InputGuard
 from torch2jax._runtime.learning import StrategySearch
 from torch2jax._torch import signals, thread_state
 from torch2jax._torch.devices import Device
+from torch2jax._torch.global_generators import AliasInquiry
 
 # One optimization, for one program. It makes its plugin for each attempt.
 Optimizer = Callable[[Plan, Buffers], Plugin]
@@ -41,12 +42,13 @@ def _attempts(
     optimizers: Sequence[Optimizer],
     _: thread_state.Undo,
 ) -> Attempt:
+    inquiry = AliasInquiry()
     while True:
         plan, needs = search.next_plan()
         plugins = [optimizer(plan, buffers) for optimizer in optimizers] if optimizers else ()
         attempt = Attempt(plan, device, plugins, Observed())
         try:
-            thread_state.protected((), _attempt, program, buffers, attempt, needs)
+            thread_state.protected((), _attempt, program, buffers, attempt, needs, inquiry)
         except BaseException as error:
             is_fault = isinstance(error, Exception) and not signals.is_interruption(error)
             again = is_fault and search.can_recover(attempt, error)  # type: ignore[arg-type]
@@ -61,7 +63,12 @@ def _attempts(
 
 
 def _attempt(
-    program: Program, buffers: Buffers, attempt: Attempt, needs: Conditions, undo: thread_state.Undo
+    program: Program,
+    buffers: Buffers,
+    attempt: Attempt,
+    needs: Conditions,
+    inquiry: AliasInquiry,
+    undo: thread_state.Undo,
 ) -> None:
     # 1. Order torch's work after XLA's, and put the thread in a known state.
     attempt.device.enter(undo)
@@ -76,21 +83,28 @@ def _attempt(
     if program.function.captured.has_memory and program.passes:
         is_repeat = repeated_effects.follows_a_forward(program, attempt, guard.inputs)
         attempt.observed.would_see_later_state = is_repeat
-    # 4. Run the program, and 5. write its results. A batch in chunks does the two in turns.
+
+    def verify(results: Tensors) -> None:
+        guard.check_writes()
+        if draws:
+            conditions.verify(program, attempt, draws, inquiry, results)
+
+    # 4. Run the program. 5. Verify that no write or draw was refused, and write the results.
     callers_error = sys.exception()
     try:
-        writing.run_and_write(program, attempt, guard.inputs, buffers, guard.check_writes)
+        writing.run_and_write(program, attempt, guard.inputs, buffers, verify)
     except BaseException as error:
         _unwind(error, callers_error, keep_frames=program.finds_shapes)
-        guard.check_writes()  # The error may only be the consequence of a write, or its refusal.
+        # The error may only be the consequence of a write, a draw, or the refusal of either.
+        guard.check_writes()
+        if draws:
+            draws.ask_for_retry()
         raise
     if attempt.observed.backup and program.passes:
         attempt.observed.is_repeat = repeated_effects.follows_a_forward(
             program, attempt, guard.inputs
         )
-    # 6. Verify: no refused draw, no input kept.
-    if draws:
-        conditions.verify(program, attempt, draws)
+    # 6. Verify that no input was kept.
     guard.check_nothing_kept()
     attempt.device.finish()
 

@@ -4,9 +4,10 @@ import functools
 
 from torch2jax._errors import BridgeError
 from torch2jax._programs.attempt import Attempt, Plan
-from torch2jax._programs.program import Program
+from torch2jax._programs.program import Program, Tensors
 from torch2jax._torch import entropy, patches, randomness, remedies, torch_private
 from torch2jax._torch.devices import Device
+from torch2jax._torch.global_generators import AliasInquiry
 from torch2jax._torch.thread_state import Undo
 from torch2jax._torch.transform_watch import StrategyCannotWork
 
@@ -47,13 +48,14 @@ class Conditions:
                 higher_order=higher_order or nested,
             )
 
-        refusal = randomness.SHARED if program.shared else None
+        refusal: type[randomness.RefusedDraw] | None
+        refusal = randomness.SharedDraw if program.shared else None
         if program.differentiates:
-            refusal = None if function.seeded else randomness.DIFFERENTIATED
+            refusal = None if function.seeded else randomness.DrawInDerivative
         # A function that has not been seen to draw runs without its key, and again if it does draw.
         if device.reads_are_costly and function.seeded and not program.rows:
             never_drew = traits.draws is False and not traits.needs_key
-            refusal = randomness.KEY_UNREAD if never_drew else None
+            refusal = randomness.KeyNeeded if never_drew else None
         self._refusal, self._generators = refusal, traits.generators
         self._seeded = function.seeded or program.finds_shapes
 
@@ -76,15 +78,26 @@ class Conditions:
             self._switch_on_remedies()
         draws = randomness.Draws(attempt.device, self._generators, self._seeded, self._refusal)
         draws.install(undo, attempt.plan.rows_draw_without_key, attempt.plan.first_run)
+        if attempt.plan.finds_shapes:  # A second call then shows whether the function drew.
+            has_read = attempt.observed.has_read_entropy
+            attempt.observed.has_read_entropy = lambda: has_read() or draws.alias_may_have_drawn()
         return draws
 
 
-def verify(program: Program, attempt: Attempt, draws: randomness.Draws) -> None:
+def verify(
+    program: Program,
+    attempt: Attempt,
+    draws: randomness.Draws,
+    inquiry: AliasInquiry,
+    results: Tensors,
+) -> None:
     """Refuse results for which the state turns out not to have been enough."""
     draws.verify()
     attempt.observed.drew |= draws.happened
     if program.finds_shapes:
         return
+    pairs = zip(program.outputs, results, strict=True)
+    draws.rule_out_aliases(inquiry, (result for spec, result in pairs if not spec.is_token))
     if (
         attempt.observed.ran_vmapped
         and attempt.observed.backup

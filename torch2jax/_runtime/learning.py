@@ -23,7 +23,7 @@ from torch2jax._runtime.conditions import Conditions
 from torch2jax._runtime.strategies import is_proof, lacks_second_derivative, strategies_for
 from torch2jax._torch import torch_private
 from torch2jax._torch.devices import Device
-from torch2jax._torch.randomness import KEY_UNREAD, must_run_again
+from torch2jax._torch.randomness import KeyNeeded
 from torch2jax._torch.read_only import RESIZE_REFUSED
 
 # What `torch.vmap` says of a write from a tensor with rows to one without.
@@ -106,7 +106,7 @@ class StrategySearch:
     def can_recover(self, attempt: Attempt, error: Exception) -> bool:
         """Learn from a failed attempt, and say whether another one could succeed."""
         self._has_failed = True
-        learnt = self._learn_traits(attempt, error) | must_run_again()
+        learnt = self._learn_traits(attempt, error)
         was_refused = isinstance(error, _errors.WriteRefused) or RESIZE_REFUSED in str(error)
         if was_refused and not self._seeks_writes:
             self._seeks_writes = learnt = True
@@ -205,9 +205,9 @@ class StrategySearch:
         # Under `torch.vmap` no tensor requires grad, whatever the function is given.
         if "does not require grad" in text and attempt.plan.strategy.loops == len(program.rows):
             traits.needs_grad_inputs |= attempt.plan.strategy.autograd or not program.differentiates
-        traits.needs_key |= (lacked_key := KEY_UNREAD in text)
+        traits.needs_key |= isinstance(error, KeyNeeded)
         traits.revision += traits != original
-        return lacked_key or traits != before
+        return traits != before
 
     def _rule_out_failures(self, attempt: Attempt) -> None:
         """A plainer strategy has succeeded where these failed. Once may be chance, twice is not."""

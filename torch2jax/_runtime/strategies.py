@@ -6,7 +6,6 @@ import re
 from torch2jax._programs.audit import NotDifferentiable
 from torch2jax._programs.program import Program
 from torch2jax._programs.records import Strategy
-from torch2jax._torch import randomness
 from torch2jax._torch.transform_watch import is_transforms_fault
 
 _NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented|differentiate twice")
@@ -60,5 +59,4 @@ def lacks_second_derivative(error: Exception) -> bool:
 
 def is_proof(error: Exception) -> bool:
     """Whether the error is one that only the strategy can cause, so that it would come again."""
-    refused_draw = error.args == (randomness.UNDER_VMAP,)
-    return refused_draw or is_transforms_fault(error) or lacks_second_derivative(error)
+    return is_transforms_fault(error) or lacks_second_derivative(error)

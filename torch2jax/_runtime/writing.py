@@ -14,9 +14,9 @@ def run_and_write(
     attempt: Attempt,
     inputs: Tensors,
     buffers: Buffers,
-    verify: Callable[[], None],
+    verify: Callable[[Tensors], None],
 ) -> None:
-    """`verify` comes before the last writing.
+    """`verify` gets the results, before the last writing.
 
     To write a result that is a read-only input asks for its address, which counts as a refusal.
     """
@@ -31,10 +31,10 @@ def run_and_write(
         chunk_size = program.function.options.chunk_size
         if chunk_size and max(run.rows) > chunk_size:
             _write_in_chunks(program, run, inputs, outputs, chunk_size)
-            return verify()
+            return verify(outputs)
         del outputs
     results = program(run, inputs)
-    verify()
+    verify(results)
     left: Iterable[tuple[int, torch.Tensor]] = enumerate(results)
     for plugin in attempt.plugins:
         left = plugin.results_to_write(dict(left)).items()

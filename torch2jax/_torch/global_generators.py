@@ -1,54 +1,57 @@
 """Gives one thread private stand-ins for the global generators of NumPy and of Python's `random`.
 
 Seeding the global generators for a call and putting them back would hand the key's draws to every
-other thread that draws meanwhile, and then repeat that thread's earlier ones. So each draw is
-diverted for the calling thread alone, in one of two ways.
+other thread that draws meanwhile, and then repeat that thread's earlier ones. So the global
+generators are never written to. While a call is watched, the functions of the two modules are
+replaced by `_Dispatcher`s, which divert the calling thread alone.
 
-While a call is watched, the functions of the two modules are replaced by `_Dispatcher`s. That is
-cheap, but an *alias* gets past it: a name bound earlier, as by `from random import random`, or
-SciPy's reference to NumPy's generator. An alias shows itself by moving the global generator, though
-not on which thread. The call then runs again, and from then on *traces* that generator: a hook
-tells it of each use on its own thread, and the private state is swapped in for that one use.
-Tracing is slower, but exact, so another thread that is taken for the function costs only time.
+As with `mock.patch`, an *alias* gets past that: a name bound earlier, as by `from random import
+random`, or SciPy's reference to NumPy's generator. An alias shows itself by moving the global
+generator, though not on which thread. `AliasInquiry` finds out whether it was the function's.
 """
 
-import contextlib
+import copy
 import ctypes
 import functools
 import operator
-import pickle
 import random
-import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.random import mtrand
 
+from torch2jax._errors import TryAgain
 from torch2jax._torch import patches, torch_private
+from torch2jax._torch.tensors import same_bits
 from torch2jax._torch.thread_state import Undo
 
 _STATE_FUNCTIONS = frozenset({"seed", "getstate", "setstate", "get_state", "set_state"})
+# An alias that only decides between two branches, with even odds, takes the same one in this many
+# attempts once in 32 times. A later inquiry then finds it.
+_EQUAL_ATTEMPTS = 6
 
 
 class GlobalGenerator:
     """The generator behind the functions of one module."""
 
-    get_state: Callable[[Any], Any]
-    set_state: Callable[[Any, Any], object]
-
-    def __init__(self, module: types.ModuleType, instance: Any, methods: Mapping[str, str]) -> None:
-        """`methods` has, for each function of `module`, the method of `instance` that it calls."""
-        self.instance, self._globals, self._methods = instance, vars(module), methods
-        self._read_functions = operator.itemgetter(*methods)
+    def __init__(
+        self, module: types.ModuleType, instance: Any, synonyms: Mapping[str, str]
+    ) -> None:
+        """The functions of `module` are the methods of `instance`, by name or by `synonyms`."""
+        self._instance, self._globals = instance, vars(module)
+        self._methods = {name: name for name in module.__all__ if hasattr(instance, name)}
+        self._methods.update(synonyms)
+        self._read_functions = operator.itemgetter(*self._methods)
         self._found: tuple[object, ...] = ()
-        self._originals = {name: self._globals[name] for name in methods}
+        self._originals = {name: self._globals[name] for name in self._methods}
         self._replaced: dict[str, object] = {}
         self._dispatchers: dict[str, object] = {}
-        self._last_seen, self._drawing = b"", set[int]()
-        self.dispatched_draws = 0  # How often a `_Dispatcher` has used `instance` itself.
+        self._last_seen = b""
+        self._threads_drawing: set[int] = set()
         self._unexplained_moves = 0
 
     def seeded(self, seed: int) -> object:
@@ -59,12 +62,9 @@ class GlobalGenerator:
         """Bytes that change with each draw. The public state takes 11 to 33 µs to read."""
         raise NotImplementedError
 
-    def trace(self, undo: Undo) -> None:
-        """Have each use of `instance` call `enter_alias` and `leave_alias` of its thread."""
-        raise NotImplementedError
-
     def replace_functions(self) -> None:
-        if (found := self._read_functions(self._globals)) != self._found:
+        found = self._read_functions(self._globals)
+        if found != self._found:
             # A function that the user has replaced, as `mock.patch` does, stays in place.
             self._replaced = {n: f for n, f in self._originals.items() if self._globals[n] == f}
             self._dispatchers = {
@@ -78,22 +78,21 @@ class GlobalGenerator:
         self._globals.update(self._replaced)
 
     def unexplained_moves(self) -> int:
-        """A count that rises when something other than a `_Dispatcher` has moved `instance`."""
+        """A count that rises when something other than a `_Dispatcher` has moved the generator."""
         memory = self.memory()
-        if memory != self._last_seen and not self._drawing:
+        if memory != self._last_seen and not self._threads_drawing:
             self._unexplained_moves += 1
             self._last_seen = memory
         return self._unexplained_moves
 
     def call_explained(self, function: Callable[[], object]) -> object:
         self.unexplained_moves()
-        self.dispatched_draws += 1
         try:
-            self._drawing.add(threading.get_ident())
+            self._threads_drawing.add(threading.get_ident())
             return function()
         finally:
             self._last_seen = self.memory()
-            self._drawing.discard(threading.get_ident())
+            self._threads_drawing.discard(threading.get_ident())
 
 
 @functools.lru_cache(4)  # The cache also keeps the instance, and so its memory, alive.
@@ -103,32 +102,10 @@ def _memory_of(instance: object, kind: type) -> ctypes.Array[ctypes.c_char]:
     return (ctypes.c_char * (kind.__basicsize__ - header)).from_address(id(instance) + header)
 
 
-def _methods_in(module: types.ModuleType, instance: object) -> dict[str, str]:
-    return {name: name for name in module.__all__ if hasattr(instance, name)}
-
-
 class _Python(GlobalGenerator):
-    get_state, set_state = (
-        staticmethod(random.Random.getstate),
-        staticmethod(random.Random.setstate),
-    )
-
     def __init__(self) -> None:
-        instance = random.getstate.__self__  # type: ignore[attr-defined]
-        super().__init__(random, instance, _methods_in(random, instance))
-        self._memory = _memory_of(instance, random.Random.__mro__[1])
-        # Held while a private state is swapped in. NumPy has a lock of its own.
-        self._lock = threading.RLock()
-
-    def call_explained(self, function: Callable[[], object]) -> object:
-        with self._lock:
-            return super().call_explained(function)
-
-    def _release(self) -> None:
-        """A refused draw, or an interrupt, ends the profile function with the lock held."""
-        with contextlib.suppress(RuntimeError):
-            while True:
-                self._lock.release()
+        super().__init__(random, random.getstate.__self__, {})  # type: ignore[attr-defined]
+        self._memory = _memory_of(self._instance, random.Random.__mro__[1])
 
     def seeded(self, seed: int) -> object:
         # Both libraries use the Mersenne Twister, so a name keeps their streams apart.
@@ -136,88 +113,22 @@ class _Python(GlobalGenerator):
 
     def memory(self) -> bytes:
         # `gauss` draws two numbers at a time, and keeps the second in an attribute.
-        return self._memory.raw + (b"" if self.instance.gauss_next is None else b"spare")
-
-    def trace(self, undo: Undo) -> None:
-        # `random.random` is a method written in C, of which only a profile function is told.
-        instance, gauss = self.instance, random.Random.gauss.__code__
-
-        def on_event(frame: types.FrameType, event: str, callee: Any) -> None:
-            if event[:2] == "c_":
-                if getattr(callee, "__self__", None) is not instance:
-                    return
-                name = callee.__name__
-            elif frame.f_code is gauss and frame.f_locals["self"] is instance:
-                name = "gauss"
-            else:
-                return
-            if not (watch := _thread.watch):
-                return
-            if event.endswith("call"):
-                self._lock.acquire()
-                watch.enter_alias(self, draws=name not in _STATE_FUNCTIONS)
-            else:
-                watch.leave_alias(self)
-                self._lock.release()
-
-        # `cProfile` leaves an object here that `setprofile` cannot take back.
-        found: Any = sys.getprofile()
-        undo.append(self._release)
-        undo.append(getattr(found, "enable", functools.partial(sys.setprofile, found)))
-        sys.setprofile(on_event)
+        return self._memory.raw + (b"" if self._instance.gauss_next is None else b"spare")
 
 
 class _NumPy(GlobalGenerator):
-    get_state = staticmethod(functools.partial(np.random.RandomState.get_state, legacy=False))
-    set_state = staticmethod(np.random.RandomState.set_state)
-
     def __init__(self) -> None:
-        instance = np.random.rand.__self__  # type: ignore[attr-defined]
-        other_names = {"ranf": "random_sample", "sample": "random_sample"}
-        super().__init__(np.random, instance, _methods_in(np.random, instance) | other_names)
-        self._hooked_lock = patches.Patch(patches.Change(lambda: False, self._hook, lambda _: True))
+        synonyms = {"ranf": "random_sample", "sample": "random_sample"}
+        super().__init__(np.random, np.random.rand.__self__, synonyms)  # type: ignore[attr-defined]
+        # The second of two normal draws is kept here, and not in the bit generator.
+        self._memory = _memory_of(self._instance, np.random.RandomState)
 
     def seeded(self, seed: int) -> object:
         return np.random.RandomState(type(mtrand.get_bit_generator())(seed))
 
     def memory(self) -> bytes:
         bits = mtrand.get_bit_generator()
-        return _memory_of(bits, type(bits)).raw
-
-    def trace(self, undo: Undo) -> None:
-        self._hooked_lock.hold(undo)
-
-    def _hook(self, on: bool) -> None:
-        """A `RandomState` enters a lock for each draw, and takes it from its bit generator."""
-        bits, state = mtrand.get_bit_generator(), self.get_state(self.instance)
-        lock = _HookedLock(self, bits.lock) if on else bits.lock
-        with_lock: Any = types.SimpleNamespace(capsule=bits.capsule, lock=lock)
-        try:
-            mtrand.set_bit_generator(with_lock)
-        finally:
-            self.instance._bit_generator = bits
-        # `set_bit_generator` has dropped the second of a pair of normal draws, if there was one.
-        if state["has_gauss"]:
-            self.set_state(self.instance, {**state, **bits.state})
-
-
-class _HookedLock:
-    def __init__(self, generator: GlobalGenerator, lock: Any) -> None:
-        self._generator, self._lock = generator, lock
-
-    def __enter__(self) -> None:
-        with contextlib.ExitStack() as on_error:
-            on_error.enter_context(self._lock)
-            if _thread.watch:
-                _thread.watch.enter_alias(self._generator, draws=True)
-            on_error.pop_all()
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            if _thread.watch:
-                _thread.watch.leave_alias(self._generator)
-        finally:
-            self._lock.release()
+        return self._memory.raw + _memory_of(bits, type(bits)).raw
 
 
 class _Dispatcher:
@@ -250,127 +161,95 @@ class _Dispatcher:
         return operator.getitem, ((self.__wrapped__,), 0)
 
 
-States = dict[GlobalGenerator, object]
+StandIns = dict[GlobalGenerator, object]
 
 
 class Watch:
     """Follows one thread's use of the global generators, for one attempt."""
 
-    def __init__(self, on_use: Callable[[bool], None], traced: Iterable[GlobalGenerator]) -> None:
+    def __init__(self, on_use: Callable[[bool], None]) -> None:
         """`on_use` is told whether the use is a draw, and may refuse it."""
-        self._on_use, self._traced = on_use, frozenset(traced)
+        self._on_use = on_use
         self._seed: int | None = None
-        self._private: dict[GlobalGenerator, object] = {}
-        self._moves: dict[GlobalGenerator, int] = {}
-        self._before: dict[GlobalGenerator, tuple[int, object]] = {}
-        # If no attempt of the last call claimed a move, another thread made it, and it must stand.
-        if not _thread.last_attempt_failed:
-            _thread.rewinds.clear()
-        _thread.last_attempt_failed = False
-        self._depths = dict.fromkeys(_GENERATORS, 0)
-        self._swapped: States = {}  # The global states, while the private ones are in their place.
+        self._stand_ins: StandIns = {}
 
-    def install(self, undo: Undo, may_rewind: bool) -> None:
-        """With `may_rewind`, it spends 50 µs so that an alias's first draws can be taken back."""
+    def install(self, undo: Undo) -> None:
         _DISPATCHERS.hold(undo)
-        for generator in _GENERATORS:
-            if generator not in self._traced:
-                self._moves[generator] = generator.unexplained_moves()
-                if may_rewind:
-                    state = generator.get_state(generator.instance)
-                    self._before[generator] = generator.dispatched_draws, state
-        # The hooks come first and go last, or they would take their own work for the function's.
-        for generator in self._traced:
-            generator.trace(undo)
-        undo.append(self._leave)
+        undo.append(vars(_thread).clear)
         _thread.watch = self
 
-    def _leave(self) -> None:
-        _thread.watch = None
-        for generator, state in self._swapped.items():  # An interrupt came in the middle of a draw.
-            generator.set_state(generator.instance, state)
+    def seed(self, seed: int | None, stand_ins: StandIns | None = None) -> None:
+        """Stand-ins are made on first use, since most functions use neither generator."""
+        self._seed, self._stand_ins = seed, _copies(stand_ins or {})
 
-    def seed(self, seed: int | None, states: States | None = None) -> None:
-        """Private generators are made on first use, since most functions use neither."""
-        self._seed, self._private = seed, {}
-        for generator, state in (states or {}).items():
-            self._private[generator] = private = generator.seeded(0)
-            generator.set_state(private, state)
-
-    def snapshot(self) -> tuple[int | None, States]:
+    def snapshot(self) -> tuple[int | None, StandIns]:
         """The arguments with which `seed` goes on from here."""
-        return self._seed, {kind: kind.get_state(each) for kind, each in self._private.items()}
+        return self._seed, _copies(self._stand_ins)
 
     def private(self, generator: GlobalGenerator, draws: bool) -> object:
         """The generator that the function gets in place of this one. None without a key."""
         if torch_private.is_compiling():  # What the compiler draws is no part of the function.
             return None
         self._on_use(draws)
-        if generator not in self._private and self._seed is not None:
-            self._private[generator] = generator.seeded(self._seed)
-        return self._private.get(generator)
+        if generator not in self._stand_ins and self._seed is not None:
+            self._stand_ins[generator] = generator.seeded(self._seed)
+        return self._stand_ins.get(generator)
 
-    def enter_alias(self, generator: GlobalGenerator, draws: bool) -> None:
-        if self._depths[generator]:  # One method calls another, or the state is being swapped.
-            self._depths[generator] += 1
-            return
-        self._depths[generator] = 1
-        try:
-            self._rewind(generator)
-            instance, private = generator.instance, self.private(generator, draws)
-        except BaseException:  # The draw is refused, and `leave_alias` will not be called.
-            self._depths[generator] = 0
-            raise
-        if private:
-            self._swapped[generator] = generator.get_state(instance)
-            generator.set_state(instance, generator.get_state(private))
 
-    def leave_alias(self, generator: GlobalGenerator) -> None:
-        if self._depths[generator] == 1 and generator in self._swapped:
-            generator.set_state(self._private[generator], generator.get_state(generator.instance))
-            generator.set_state(generator.instance, self._swapped[generator])
-            del self._swapped[generator]
-        self._depths[generator] -= 1
+def _copies(stand_ins: StandIns) -> StandIns:
+    return {generator: copy.deepcopy(each) for generator, each in stand_ins.items()}
 
-    def moved(self) -> list[GlobalGenerator]:
-        """The generators that are not traced, and that an alias on some thread has moved."""
-        return [each for each, count in self._moves.items() if each.unexplained_moves() != count]
 
-    def prepare_rewind(self, moved: Iterable[GlobalGenerator]) -> None:
-        """Only a later attempt can tell whether it was the function that moved these."""
-        _thread.rewinds |= {
-            generator: (before[1], pickle.dumps(generator.get_state(generator.instance)))
-            for generator in moved
-            if (before := self._before.get(generator)) and before[0] == generator.dispatched_draws
-        }
+class AliasInquiry:
+    """Decides, over the attempts of one call, whether its function draws by an alias.
 
-    def _rewind(self, generator: GlobalGenerator) -> None:
-        """Take back an earlier attempt's draws, unless another thread has drawn since."""
-        before, after = _thread.rewinds.pop(generator, (None, None))
-        if before and after == pickle.dumps(generator.get_state(generator.instance)):
-            generator.set_state(generator.instance, before)
+    That a global generator moved during an attempt proves nothing, since a prefetcher on another
+    thread moves it too. But another thread's draws do not reach the results. So the evidence is
+    that the generator moves in each attempt, and that these equal attempts give other results.
+    """
+
+    attempts = 0  # Those in which a global generator moved.
+    _first_results: Sequence[torch.Tensor] = ()
+    _found_alias = False
+
+    def finds_alias(self, results: Sequence[torch.Tensor]) -> bool:
+        """Weigh one more attempt in which a generator moved. Raises to ask for another."""
+        self.attempts += 1
+        if self.attempts == 1:
+            self._first_results = [result.detach().clone() for result in results]
+        elif not all(map(_agree, self._first_results, results)):
+            self._found_alias = True
+        if not self._found_alias and self.attempts < _EQUAL_ATTEMPTS:
+            raise TryAgain("may have drawn from NumPy's or Python's generator by an alias")
+        return self._found_alias
+
+
+def _agree(first: torch.Tensor, again: torch.Tensor) -> bool:
+    if not (first.is_floating_point() or first.is_complex()):
+        return same_bits(first, again)
+    # The same kernels may add in another order, on other threads or on a GPU.
+    rounding = 0.1 * torch.finfo(first.dtype).eps ** 0.5
+    wide = torch.complex64 if first.is_complex() else torch.float32
+    first, again = (result.to(wide).nan_to_num(0, 1, -1) for result in (first, again))
+    return not torch.dist(first, again) > rounding * torch.linalg.vector_norm(first)
 
 
 class _Thread(threading.local):
     watch: Watch | None = None
-    last_attempt_failed = False
-
-    def __init__(self) -> None:
-        self.rewinds: dict[GlobalGenerator, tuple[object, bytes]] = {}
-
-
-def note_failed_attempt() -> None:
-    """The thread's next `Watch` belongs to the same call, and may take back this one's draws."""
-    _thread.last_attempt_failed = True
 
 
 def memories() -> tuple[bytes, bytes]:
     """They differ once any thread has drawn from either generator."""
-    return _GENERATORS[0].memory(), _GENERATORS[1].memory()
+    return _PYTHON.memory(), _NUMPY.memory()
+
+
+def unexplained_moves() -> int:
+    """While some call is watched, this rises only if an alias has drawn, on any thread."""
+    return _PYTHON.unexplained_moves() + _NUMPY.unexplained_moves()
 
 
 def _switch_dispatchers(on: bool) -> None:
-    for generator in _GENERATORS:
+    for generator in (_PYTHON, _NUMPY):
         if on:
             generator.replace_functions()
         else:
@@ -378,5 +257,5 @@ def _switch_dispatchers(on: bool) -> None:
 
 
 _thread = _Thread()
-_GENERATORS: tuple[GlobalGenerator, ...] = _Python(), _NumPy()
+_PYTHON, _NUMPY = _Python(), _NumPy()
 _DISPATCHERS = patches.Patch(patches.Change(lambda: False, _switch_dispatchers, lambda _: True))

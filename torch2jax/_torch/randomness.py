@@ -4,32 +4,72 @@ import dataclasses
 import functools
 import threading
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
+import numpy as np
 import torch
 
-from torch2jax._errors import BridgeError
-from torch2jax._torch import global_generators, patches, seeding, torch_private
+from torch2jax._errors import BridgeError, TryAgain
+from torch2jax._torch import global_generators, patches, philox, seeding, torch_private
 from torch2jax._torch.devices import Device
+from torch2jax._torch.global_generators import AliasInquiry
+from torch2jax._torch.seeding import Stream
+from torch2jax._torch.tensors import unwrap
 from torch2jax._torch.thread_state import Undo
 from torch2jax._torch.torch_private import RandomCall
 from torch2jax._torch.transform_watch import StrategyCannotWork
 
 T = TypeVar("T")
 
-DIFFERENTIATED = (
-    "draws random numbers, so its derivative would not see the same draw. "
-    "Pass rng=key, or call .eval() on the module before wrapping it."
-)
-SHARED = (
-    "draws random numbers where the rows of a vmap would share one draw, or the devices of a mesh "
-    "would disagree on it. Tracing did not see the draw, because it happens only on some data or "
-    "output_shapes hid it. Pass rng=key."
-)
-UNDER_VMAP = "draws random numbers in a backward pass, or in a way that vmap cannot follow"
-KEY_UNREAD = "draws random numbers, which it had not done while it was traced"
-UNKNOWN_GENERATOR = "may have drawn from a generator in a way that another attempt will follow"
+
+class RefusedDraw(BridgeError):
+    """A draw where none may be made. Each subclass is one reason."""
+
+    message: str
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message or self.message)
+
+
+class DrawInDerivative(RefusedDraw):
+    message = (
+        "draws random numbers, so its derivative would not see the same draw. "
+        "Pass rng=key, or call .eval() on the module before wrapping it."
+    )
+
+
+class SharedDraw(RefusedDraw):
+    message = (
+        "draws random numbers where the rows of a vmap would share one draw, or the devices of a "
+        "mesh would disagree on it. Tracing did not see the draw, because it happens only on some "
+        "data or output_shapes hid it. Pass rng=key."
+    )
+
+
+class DrawUnderVmap(RefusedDraw, StrategyCannotWork):
+    message = "draws random numbers in a backward pass, or in a way that vmap cannot follow"
+
+
+class KeyNeeded(RefusedDraw, TryAgain):
+    """The attempt left its key on the GPU, because the function had never been seen to draw."""
+
+    message = "draws random numbers, which it had not done while it was traced"
+
+
+class DrawByAlias(RefusedDraw):
+    message = (
+        "draws from the global generator of NumPy or of Python's random module by an alias, such "
+        "as scipy.stats or `from random import random`. No key decides such a draw, so a "
+        "derivative or a repeated call would see another. Pass rng=key, and call the function "
+        "through its module, as in random.random() or np.random.rand(). Give SciPy "
+        "random_state=np.random.randint(2**31)."
+    )
+
+
+class UnknownGenerator(TryAgain):
+    """The attempt has added to its function's `KnownGenerators`, and may have had wrong draws."""
+
 
 # Torch makes each of these from an empty tensor and an operator that fills it.
 FILLED_BY = {
@@ -52,22 +92,18 @@ Layouts = dict[tuple[object, ...], dict[str, tuple[int, ...]]]
 class Snapshot(NamedTuple):
     """The generators' states where a forward ended."""
 
-    on_cpu: torch.Tensor
+    on_cpu: Stream
     on_device: torch.Tensor | None
-    refusal: str | None  # If the forward ran under vmap, its rows had generators of their own.
-    stand_ins: tuple[int | None, global_generators.States]  # For NumPy's and Python's generators.
+    refusal: (
+        type[RefusedDraw] | None
+    )  # If the forward ran under vmap, its rows had generators of their own.
+    stand_ins: tuple[int | None, global_generators.StandIns]  # For NumPy's and Python's.
 
 
 @dataclasses.dataclass
 class KnownGenerators:
-    """What attempts have shown of the generators that one function uses, besides torch's default.
+    """What attempts have shown of the generators that a function uses, besides torch's default."""
 
-    An attempt that adds to this record may have had the wrong draws, and asks for another with
-    `must_run_again`.
-    """
-
-    # Those of NumPy and Python that it may reach by an alias.
-    traced: frozenset[global_generators.GlobalGenerator] = frozenset()
     # A `torch.Generator` that has just been seeded makes constants if the function seeded it, and
     # draws if the caller did. Nothing in its state tells which. So those that were found in that
     # state are kept here, by identity, and each later attempt first moves them on by one draw. One
@@ -75,7 +111,11 @@ class KnownGenerators:
     last_found: dict[int, torch.Generator] = dataclasses.field(default_factory=dict)
     captured: dict[int, torch.Generator] = dataclasses.field(default_factory=dict)  # Found twice.
     makes_its_own: bool = False  # Whether it makes new ones in each call.
-    needs_watch: bool = False  # Whether a global generator has moved during an unwatched run.
+    needs_watch: bool = False  # Whether NumPy's or Python's generator has moved during a run.
+    # A prefetcher may move those by an alias during every call. So after each `AliasInquiry` that
+    # cleared the function, more such moves go unquestioned.
+    inquiries: int = 0
+    unquestioned_moves: int = 0
 
 
 class Rows(Protocol):
@@ -87,33 +127,43 @@ class Rows(Protocol):
 class Draws:
     """Follows this thread's use of the default generators, for one attempt.
 
-    A CPU draw is intercepted, on this thread alone, and may be given a private generator: seeding
-    the global one would race with other threads. Fused CUDA operators take no generator, so there
+    A CPU draw is intercepted, on this thread alone, and with a key comes from `stream`: seeding the
+    global generator would race with other threads. Fused CUDA operators take no generator, so there
     the device's own is seeded and put back.
     """
 
-    private: torch.Generator | None = None
+    stream: Stream | None = None
     # Sees each draw first, and makes it unless it returns `NotImplemented`.
     interceptor: Callable[[RandomCall], object] | None = None
     rows: Rows | None = None  # Set while the function runs under vmap, with a draw for each row.
     _count = 0
+    _last_given: torch.Generator | None = None
     _dropout_input: torch.Tensor | None = None
     _watch: global_generators.Watch | None = None
-    _unwatched: object = None
-    _met_unknown_generator = False
+    _memories: tuple[bytes, bytes] | None = None  # Of the global generators, to see them move.
+    _unexplained_moves = 0
+    _for_rows = _met_unknown_generator = False
     _found_earlier: Mapping[int, torch.Generator] = {}
 
     def __init__(
-        self, device: Device, known: KnownGenerators, seeded: bool, refusal: str | None = None
+        self,
+        device: Device,
+        known: KnownGenerators,
+        seeded: bool,
+        refusal: type[RefusedDraw] | None = None,
+        may_retry: bool = True,
     ) -> None:
-        """With a `refusal`, a draw is an error with that message."""
+        """With a `refusal`, a draw raises that. Without `may_retry`, this is the only attempt."""
         self.refusal, self._seeded, self._known = refusal, seeded, known
+        self._may_retry = may_retry
         self._fresh: dict[int, torch.Generator] = {}
-        self._on_device = device.generator
+        self._drawn_too_early: list[torch.Generator] = []  # Fresh ones, in an attempt that fails.
+        self._on_device, self._torch_device = device.generator, device.torch_device
         self._offset = self._on_device.get_offset() if self._on_device else 0
 
     def install(self, undo: Undo, for_rows: bool = False, first_run: bool = False) -> None:
         undo.append(vars(_thread).clear)
+        undo.append(functools.partial(_seed_again, self._drawn_too_early))
         _thread.draws = self
         if self._on_device and (self._seeded or self.refusal):
             undo.append(functools.partial(self._put_back, self._on_device.get_state()))
@@ -128,39 +178,62 @@ class Draws:
             if self._seeded or self.refusal:  # Otherwise the function goes on from their states.
                 for generator in self._found_earlier.values():
                     _move_on_for_now(generator, undo)
+        self._for_rows = for_rows
         # Watching NumPy and Python takes some microseconds, which a warm gradient step without a
-        # key cannot spare. See `begin_forward`.
-        if self._seeded or for_rows or first_run or self.refusal == SHARED or known.needs_watch:
-            self._watch = global_generators.Watch(self._on_global_generator, known.traced)
-            undo.append(functools.partial(self._note_aliases, self._watch))
-            self._watch.install(undo, may_rewind=first_run)
+        # key cannot spare. It only looks whether they moved, and if so runs again with a watch.
+        can_look_later = self._may_retry and not (first_run or known.needs_watch)
+        if self._seeded or for_rows or self.refusal is SharedDraw or not can_look_later:
+            self._watch = global_generators.Watch(self._on_global_generator)
+            undo.append(functools.partial(setattr, self, "_watch", None))  # It refers to `self`.
+            self._watch.install(undo)
         _kernels.switch(True)
 
-    def begin_forward(self) -> None:
-        """Without a watch, `verify` looks whether NumPy or Python drew, and asks for a watch."""
-        if self.refusal and not (self._watch or self._unwatched):
-            self._unwatched = global_generators.memories()
+    def before_user_code(self) -> None:
+        """A forward, or a backward that the user wrote, is about to run."""
+        if self._memories is None:
+            self._memories = global_generators.memories()
+            if self._watch:
+                self._unexplained_moves = global_generators.unexplained_moves()
+
+    def alias_may_have_drawn(self) -> bool:
+        """Whether any thread has moved NumPy's or Python's generator past this attempt's watch."""
+        if self._memories is None or self._memories == global_generators.memories():
+            return False
+        self._known.needs_watch = True
+        return not self._watch or self._unexplained_moves != global_generators.unexplained_moves()
+
+    def rule_out_aliases(self, inquiry: AliasInquiry, results: Iterable[torch.Tensor]) -> None:
+        """Raise if an alias has drawn these `results`, or if another attempt must tell."""
+        known, needs_key = self._known, self._seeded or self.refusal not in (None, DrawUnderVmap)
+        if not (self._may_retry and (needs_key or self._for_rows)):
+            return
+        if self.alias_may_have_drawn():
+            if known.unquestioned_moves > 0 and self._watch:
+                known.unquestioned_moves -= 1
+                return
+            if inquiry.finds_alias(list(results)):
+                if needs_key:
+                    raise DrawByAlias
+                raise StrategyCannotWork("draws from NumPy's or Python's generator by an alias")
+        if inquiry.attempts:
+            known.inquiries += 1
+            known.unquestioned_moves = 16**known.inquiries
 
     def _on_global_generator(self, draws: bool) -> None:
         """The function is about to draw from NumPy's or Python's generator, or use its state."""
         if self.rows:
             self.rows.refuse("uses the global generator of NumPy or of Python's random module")
-        if draws or self.refusal == KEY_UNREAD:
-            self.generator_for(None)
+        if draws or self.refusal is KeyNeeded:
+            self.note_draw(None)
 
-    def _note_aliases(self, watch: global_generators.Watch) -> None:
-        """Runs when the attempt ends, so also if the function drew and then raised."""
-        if moved := watch.moved():
-            watch.prepare_rewind(moved)
-            self._known.traced |= frozenset(moved)
-            _retry.is_needed = True
-        self._watch = (
-            None  # The watch refers to `self`, and that cycle would wait for the collector.
-        )
+    @property
+    def count(self) -> int:
+        """Rises when the function draws. Draws on the device that follow each other count once."""
+        return self._count + (self._on_device is not None and self._device_drew)
 
     @property
     def happened(self) -> bool:
-        return self._count > 0 or (self._on_device is not None and self._device_drew)
+        return self.count > 0
 
     @property
     def _device_drew(self) -> bool:
@@ -168,14 +241,17 @@ class Draws:
 
     def verify(self) -> None:
         """Refuse the draws that could not be stopped when they were made."""
-        if self._unwatched and self._unwatched != global_generators.memories():
-            self._met_unknown_generator = self._known.needs_watch = _retry.is_needed = True
-        if self._met_unknown_generator or (self._watch and self._watch.moved()):
-            raise BridgeError(UNKNOWN_GENERATOR)
-        if self.refusal == KEY_UNREAD and self.happened:
-            raise BridgeError(self.refusal)
+        self.ask_for_retry()
         if self._on_device and self.refusal and self._device_drew:
-            raise BridgeError(self.refusal)
+            raise self.refusal
+
+    def ask_for_retry(self) -> None:
+        """Raise if the attempt lacked something. The user's code may have caught that signal, or
+        turned it into another error, so this is asked however the attempt ends."""
+        if self._met_unknown_generator:
+            raise UnknownGenerator("draws from a torch.Generator that was just seeded")
+        if self.refusal is KeyNeeded and self.happened:
+            raise KeyNeeded
 
     def _settle_device(self) -> None:
         self.verify()
@@ -186,11 +262,11 @@ class Draws:
     def enter_vmap(self) -> None:
         """From here on only `rows` may draw, until a forward begins outside vmap."""
         self._settle_device()
-        self.refusal = self.refusal or UNDER_VMAP
+        self.refusal = self.refusal or DrawUnderVmap
 
     def leave_vmap(self) -> None:
         self._settle_device()
-        if self.refusal == UNDER_VMAP:
+        if self.refusal is DrawUnderVmap:
             self.refusal = None
 
     def on_device(self, action: Callable[[], T]) -> T:
@@ -210,30 +286,29 @@ class Draws:
     def seed(self, words: list[int]) -> None:
         seed = seeding.seed_of(words)
         self._settle_device()
-        (self.private,) = seeding.cpu_generators([seed])
+        self.stream = Stream(np.array([seed], np.uint64))
         if self._watch:
             self._watch.seed(seed)
         if self._on_device:
             # `torch.manual_seed` cannot reach the rows' generators. It resets the device's offset
             # to 0, so under vmap the offset starts at 4, and `verify` notices the reset.
-            self._offset = 4 if self.refusal == UNDER_VMAP else 0
+            self._offset = 4 if self.refusal is DrawUnderVmap else 0
             self._on_device.manual_seed(seed).set_offset(self._offset)
 
     def snapshot(self) -> Snapshot | None:
         if self._on_device or self._watch:
             self.verify()  # Now, and not after the many backward passes that may follow.
-        if self.private is None:
+        if self.stream is None:
             return None
         on_device = self._on_device.get_state() if self._on_device else None
         stand_ins = self._watch.snapshot() if self._watch else (None, {})
-        return Snapshot(self.private.get_state(), on_device, self.refusal, stand_ins)
+        return Snapshot(self.stream.select([0]), on_device, self.refusal, stand_ins)
 
     def resume(self, snapshot: Snapshot) -> None:
         """Go on from where a forward ended, however often and late its backward runs."""
         self._settle_device()
         on_cpu, on_device, self.refusal = *snapshot[:2], self.refusal or snapshot.refusal
-        self.private = torch.Generator("cpu")
-        self.private.set_state(on_cpu)
+        self.stream = on_cpu.select([0])
         if self._watch:
             self._watch.seed(*snapshot.stand_ins)
         if on_device is not None:
@@ -261,25 +336,58 @@ class Draws:
                 self._dropout_input = None
         if call.name == "bernoulli" and self._dropout_input is not None and not self.rows:
             return torch.empty_like(self._dropout_input).bernoulli_(call.arguments["p"])
+        if not (call.composite or self.rows):
+            result = self._draw_by_counter(call)
+            if result is not None:
+                return result
         interceptor, self.interceptor = self.interceptor, None  # It draws too.
         try:
             return interceptor(call) if interceptor else NotImplemented
         finally:
             self.interceptor = interceptor
 
-    def generator_for(self, given: torch.Generator | None) -> torch.Generator | None:
-        """The generator that an operator draws from, when the user's code gave it `given`."""
+    def _draw_by_counter(self, call: RandomCall) -> torch.Tensor | None:
+        # In a `torch.vmap` of the user's own, torch's rules decide which rows share a draw.
+        if self.stream is None or torch_private.is_inside_vmap():
+            return None
+        first = next((x for x in call.arguments.values() if isinstance(x, torch.Tensor)), None)
+        if first is None or not self.is_on_cpu(first):
+            return None
+        if not self.note_draw(call.arguments.get("generator")):
+            return None
+        values = philox.draw(call, self.stream, _as_one_row)
+        if values is None:
+            return None
+        if not call.written:
+            first = first.new_empty(values.shape[1:], dtype=philox.result_dtype(call))
+        return first.copy_(values[0])
+
+    def is_on_cpu(self, tensor: torch.Tensor) -> bool:
+        device = tensor.device
+        return device.type == "cpu" and not (self._on_device and device == self._torch_device)
+
+    def note_draw(self, given: torch.Generator | None) -> bool:
+        """Count or refuse a use of the generator `given`, unless it makes constants."""
         if given is not None and self._was_seeded_in_call(given):
-            if self.refusal == UNDER_VMAP:
+            if self.refusal is DrawUnderVmap:
                 # The rows share a draw if the call seeded it, and do not if the caller did.
                 raise StrategyCannotWork("draws from a torch.Generator that was just seeded")
-            return given
+            return False
         self._count += 1
         if self.refusal and not self.rows:
-            raise BridgeError(self.refusal)
-        if self.private and given is not None and given.device.type != "cpu":
+            raise self.refusal
+        return True
+
+    def generator_for(self, given: torch.Generator | None) -> torch.Generator | None:
+        """The generator that torch's kernel draws from, when the user's code gave it `given`."""
+        if not self.note_draw(given) or self.stream is None:
+            return given
+        if given is not None and given.device.type != "cpu":
             return None  # The device's own generator holds the seed.
-        return self.private or given
+        # Under `torch.func.vjp` an operator may come here again, with the generator that it got.
+        if not (given and self._last_given and _are_same(given, self._last_given)):
+            (self._last_given,) = self.stream.next_generators()
+        return self._last_given
 
     def _was_seeded_in_call(self, generator: torch.Generator) -> bool:
         """A generator that the function seeds afresh each time makes constants, not draws."""
@@ -303,9 +411,18 @@ class Draws:
         # place, the function makes them.
         known.makes_its_own |= bool(known.last_found) and not self._met_unknown_generator
         known.last_found = {i: g for i, g in self._fresh.items() if i not in known.captured}
-        if not known.makes_its_own:
-            self._met_unknown_generator = _retry.is_needed = True
-            _retry.reseeded.append(generator)
+        if self._may_retry and not known.makes_its_own:
+            self._met_unknown_generator = True
+            self._drawn_too_early.append(generator)
+
+
+def _as_one_row(tensor: torch.Tensor) -> torch.Tensor:
+    with torch_private.plain_draws():
+        return unwrap(tensor).detach()[None].clone(memory_format=torch.contiguous_format)
+
+
+def _are_same(first: torch.Generator, second: torch.Generator) -> bool:
+    return torch_private.identity(first) == torch_private.identity(second)
 
 
 def _is_freshly_seeded(generator: torch.Generator) -> bool:
@@ -319,24 +436,9 @@ def _move_on_for_now(generator: torch.Generator, undo: Undo) -> None:
         torch.rand((), generator=generator, device=generator.device)
 
 
-class _Retry(threading.local):
-    is_needed = False
-
-    def __init__(self) -> None:
-        self.reseeded: list[torch.Generator] = []
-
-
-_retry = _Retry()
-
-
-def must_run_again() -> bool:
-    """Whether this thread's failed attempt has added to its function's `KnownGenerators`."""
-    global_generators.note_failed_attempt()
-    while _retry.reseeded:  # Take back its draws from those that it found freshly seeded.
-        generator = _retry.reseeded.pop()
+def _seed_again(generators: list[torch.Generator]) -> None:
+    for generator in generators:
         generator.manual_seed(generator.initial_seed())
-    is_needed, _retry.is_needed = _retry.is_needed, False
-    return is_needed
 
 
 class _Thread(threading.local):
@@ -351,6 +453,11 @@ def current() -> Draws:
     return _thread.draws
 
 
+def before_user_code() -> None:
+    if _thread.draws:
+        _thread.draws.before_user_code()
+
+
 class _ThreadsGenerator:
     """Lets `checkpoint`, `fork_rng` and `manual_seed` act on the generator that a call uses."""
 
@@ -360,9 +467,9 @@ class _ThreadsGenerator:
     def __getattr__(self, name: str) -> object:
         if _thread.draws and _thread.draws.rows:
             return _thread.draws.rows.generator_method(name)
-        if name == "initial_seed" and _thread.draws and _thread.draws.refusal == KEY_UNREAD:
-            _thread.draws.generator_for(None)  # To ask for the seed is to use the key.
-        return getattr((_thread.draws and _thread.draws.private) or self._default, name)
+        if name == "initial_seed" and _thread.draws and _thread.draws.refusal is KeyNeeded:
+            _thread.draws.note_draw(None)  # To ask for the seed is to use the key.
+        return getattr((_thread.draws and _thread.draws.stream) or self._default, name)
 
 
 class _RandomModule(types.ModuleType):

@@ -1,27 +1,29 @@
 """Random draws inside `torch.vmap`, where each row gets the draw that a call of its own would.
 
 `torch.vmap` fills a batch from one generator. So its own rules stay switched off
-(`randomness="error"`), and a kernel above them runs each random operator once for each row, on
-plain tensors and with that row's generator. All other operators are batched as usual.
+(`randomness="error"`), and a kernel above them makes each draw on plain tensors. `philox` serves
+the common CPU draws for all rows at once. Any other random operator runs once for each row, with
+that row's generator. All other operators are batched as usual.
 
-What an operator draws also depends on the strides of its tensors, and vmap does not keep those:
-many batching rules return a contiguous result where the operator would not. So the strides are
-noted in a run without vmap, and the rows are laid out by that note.
+What torch's own kernel draws also depends on the strides of its tensors, and vmap does not keep
+those: many batching rules return a contiguous result where the operator would not. So the strides
+are noted in a run without vmap, and the rows are laid out by that note.
 """
 
-import dataclasses
 import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 
 from torch2jax._errors import BridgeError
-from torch2jax._torch import randomness, seeding, torch_private
+from torch2jax._torch import philox, randomness, seeding, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.randomness import Layouts
+from torch2jax._torch.seeding import Stream
 from torch2jax._torch.tensors import carries_grad, unwrap
 from torch2jax._torch.torch_private import RandomCall
 from torch2jax._torch.transform_watch import StrategyCannotWork
@@ -33,17 +35,6 @@ _WRITES_A_DRAW = re.compile(f"(kaiming_)?({_FILLS})_|.*(dropout|rrelu).*")
 _IN_PLACE = re.compile("[a-z].*_|__setitem__|__i(add|sub|mul|div|truediv)__")
 # These fill a tensor of their own making, which has rows only if their first argument has.
 _DRAWS_INSIDE = re.compile("gumbel_softmax|scaled_dot_product_attention|multi_head_attention_.*")
-
-
-@dataclasses.dataclass
-class _Generators:
-    """One row's. Fused operators take no generator, so for the device it is only a state."""
-
-    cpu: torch.Generator
-    on_device: torch.Tensor | None
-
-    def copy(self) -> "_Generators":
-        return _Generators(self.cpu.clone_state(), self.on_device)
 
 
 class RowDraws:
@@ -65,9 +56,11 @@ class RowDraws:
         self._position = 0
         self._sets_global_state = False
         self._failure: Exception | None = None
-        self._generators: list[_Generators] = []
-        # Which of the generators a row uses. It is batched only at the levels where they differ, so
-        # a shared key draws once.
+        self._stream: Stream | None = None
+        # Fused operators take no generator, so for the device a row has only a state.
+        self._device_states: list[torch.Tensor] = []
+        # Which of the stream's rows a row uses. It is batched only at the levels where they differ,
+        # so a shared key draws once.
         self._numbers: torch.Tensor | None = None
 
     def run(self, function: Callable[[], T]) -> T:
@@ -97,11 +90,12 @@ class RowDraws:
             if self._key is not None:
                 words = self._copy(self._key)[1]
                 with torch_private.plain_draws():
-                    flat, width = self._device.read(words.flatten()), words[0].numel()
-                keys = (flat[row * width : (row + 1) * width] for row in range(count))
-                seeds = list(map(seeding.seed_of, keys))
-                states = map(self._state_on_device, seeds)
-                self._generators = list(map(_Generators, seeding.cpu_generators(seeds), states))
+                    is_far = self._device.generator is not None
+                    flat = self._device.read(words.flatten()) if is_far else words.numpy()
+                seeds = seeding.seed_of(np.array(flat).astype(np.uint64).reshape(count, -1).T)
+                self._stream = Stream(seeds)
+                if is_far:
+                    self._device_states = list(map(self._state_on_device, seeds.tolist()))
         return self._numbers
 
     def _count_off(self) -> int:
@@ -111,18 +105,22 @@ class RowDraws:
             numbers.copy_(torch.arange(numbers.numel(), device="cpu").view_as(numbers))
         return numbers.numel()
 
-    def _state_on_device(self, seed: int) -> torch.Tensor | None:
+    def _state_on_device(self, seed: int) -> torch.Tensor:
         own = self._device.generator
-        return self._draws.on_device(lambda: own.manual_seed(seed).get_state()) if own else None
+        assert own is not None
+        return self._draws.on_device(lambda: own.manual_seed(seed).get_state())
 
     def _split_by(self, tensors: Sequence[torch.Tensor]) -> None:
         """How far a draw moves a generator can depend on values, so rows that shared one part."""
         old = self._row_numbers()
         if tensors and unwrap(new := _marker(old, *tensors)).dim() > unwrap(old).dim():
             self._numbers = new.copy_(old)
-            with torch_private.plain_draws():
-                parents = unwrap(new).flatten().tolist() if self._generators else []
-            self._generators = [self._generators[parent].copy() for parent in parents]
+            if self._stream is not None:
+                with torch_private.plain_draws():
+                    parents = unwrap(new).flatten().tolist()
+                self._stream = self._stream.select(parents)
+                if self._device_states:
+                    self._device_states = [self._device_states[parent] for parent in parents]
             self._count_off()
 
     def _blank(
@@ -159,17 +157,20 @@ class RowDraws:
         # The layouts and the row numbers hold only among the transforms that the bridge applied.
         if torch_private.transform_depth() != self._depth:
             self.refuse(f"draws with {call.name} inside an operator or a transform of its own")
-        self._draws.generator_for(call.arguments.get("generator"))  # It may refuse that one.
+        self._draws.note_draw(call.arguments.get("generator"))  # It may refuse that one.
         if call.name in ("rrelu", "rrelu_"):
             call = _with_noise(call)
         if call.composite:
             return self._make_and_fill(call)
         given = call.arguments
         source = next(iter(given.values()))
-        results, written = self._each_row(call)
         if call.name == "native_dropout":
-            mask = self._stacked([mask for _, mask in results])
+            mask = self._dropout_mask(call)
             return source * mask * (1 / (1 - given["p"]) if given["p"] < 1 else 0.0), mask
+        values = self._draw_by_counter(call)
+        if values is not None:
+            return source.copy_(values) if call.written else values
+        results, written = self._each_row(call)
         if call.name.startswith("rrelu") and "out" not in given:
             noise = written["noise"]
             return source.mul_(noise) if "self" in written else source * noise
@@ -184,6 +185,35 @@ class RowDraws:
             slope = torch_private.gamma_slope(source.detach(), result)
             return result + (source - source.detach()) * slope
         return result
+
+    def _draw_by_counter(self, call: RandomCall) -> torch.Tensor | None:
+        """What the operator would write or return, if `philox` serves it."""
+        tensors = list(_tensors(call).values())
+        if self._key is None or not self._draws.is_on_cpu(tensors[0]):
+            return None
+        self._split_by(tensors[len(call.written) :])
+        assert self._stream is not None
+        values = philox.draw(call, self._stream, lambda tensor: self._copy(tensor)[1])
+        if values is None:
+            return None
+        dtype, numbers = philox.result_dtype(call), self._row_numbers()
+        result = numbers.new_empty(values.shape[1:], dtype=dtype)
+        with torch_private.plain_draws():
+            unwrap(result).view(values.shape).copy_(values)
+        return result
+
+    def _dropout_mask(self, call: RandomCall) -> torch.Tensor:
+        source = call.arguments["input"]
+        if not self._draws.is_on_cpu(source):
+            return self._stacked([mask for _, mask in self._each_row(call)[0]])
+        # The CPU's kernel takes no generator, and leaves the draw to this operator.
+        mask = torch.empty_like(source, dtype=torch.bool)
+        arguments = {"self": mask, "p": 1 - call.arguments["p"]}
+        return self._fill(RandomCall("bernoulli_", arguments, ("self",), torch.bernoulli))
+
+    def _fill(self, call: RandomCall) -> torch.Tensor:
+        values = self._draw_by_counter(call)
+        return self._each_row(call)[1][call.written[0]] if values is None else values
 
     def _make_and_fill(self, call: RandomCall) -> torch.Tensor:
         name, options = randomness.FILLED_BY[call.name], dict(call.arguments)
@@ -202,7 +232,7 @@ class RowDraws:
             like = torch.empty(options.pop("size") if "size" in options else given["n"], **options)
         target = "out" if name == "randperm" else "self"
         fill = RandomCall(name, {target: like, **given}, (target,), torch.randperm)
-        return _batched_like(self._each_row(fill)[1][target], like)
+        return _batched_like(self._fill(fill), like)
 
     def _each_row(self, call: RandomCall) -> tuple[list[Any], dict[str, torch.Tensor]]:
         """The operator's result for each row, and the new values of the tensors that it writes."""
@@ -221,43 +251,32 @@ class RowDraws:
         }
         function = call.function
         if is_fill:  # A method takes a third of the time of an operator with named arguments.
-            function = functools.partial(_fill, getattr(torch.Tensor, call.name))
+            function = functools.partial(_call_method, getattr(torch.Tensor, call.name))
         with torch_private.plain_draws():
             columns = zip(*(rows.unbind() for _, rows in buffers.values()), strict=True)
             rows = [given | dict(zip(buffers, row, strict=True)) for row in columns]
-            if next(iter(tensors.values())).device != self._device.torch_device or (
-                self._device.generator is None
-            ):
-                results = self._on_cpu(function, rows, call.name != "native_dropout")
+            if self._draws.is_on_cpu(next(iter(tensors.values()))):
+                results = self._on_cpu(function, rows)
             else:
                 results = self._draws.on_device(lambda: self._on_device(function, rows))
         return results, {name: buffers[name][0] for name in call.written}
 
-    def _on_cpu(
-        self, function: Callable[..., T], rows: list[dict[str, object]], takes_generator: bool
-    ) -> list[T]:
-        if not takes_generator:  # The operators that it calls ask `Draws` for one.
-            results, private = [], self._draws.private
-            for index, row in enumerate(rows):
-                self._draws.private = self._generators[index].cpu if self._generators else None
-                results.append(function(**row))
-            self._draws.private = private
-            return results
-        for row, generators in zip(rows, self._generators, strict=False):
-            row["generator"] = generators.cpu
+    def _on_cpu(self, function: Callable[..., T], rows: list[dict[str, object]]) -> list[T]:
+        if self._stream is not None:
+            for row, generator in zip(rows, self._stream.next_generators(), strict=True):
+                row["generator"] = generator
         with randomness.unwatched():
             return [function(**row) for row in rows]
 
     def _on_device(self, function: Callable[..., T], rows: list[dict[str, object]]) -> list[T]:
         own, results = self._device.generator, []
-        if own is None or not self._generators:
+        if own is None or not self._device_states:
             return [function(**row) for row in rows]
-        for row, generators in zip(rows, self._generators, strict=True):
-            assert generators.on_device is not None
-            own.set_state(generators.on_device)
+        for index, row in enumerate(rows):
+            own.set_state(self._device_states[index])
             row.pop("generator", None)
             results.append(function(**row))
-            generators.on_device = own.get_state()
+            self._device_states[index] = own.get_state()
         return results
 
     # What `torch.manual_seed`, `fork_rng` and `checkpoint` call.
@@ -270,18 +289,17 @@ class RowDraws:
 
     def _call_generators(self, name: str, *args: Any) -> object:
         self._split_by(args if name == "set_state" else ())
-        methods = [getattr(generators.cpu, name) for generators in self._generators]
+        stream = self._stream
+        assert stream is not None
         if name == "get_state":
-            return self._stacked([method() for method in methods])
+            return self._stacked(stream.get_states())
         if name == "set_state":
             states = self._copy(args[0])[1]
             with torch_private.plain_draws():
-                results = [method(s.clone()) for method, s in zip(methods, states, strict=True)]
-        else:
-            results = [method(*args) for method in methods]
-        if isinstance(results[0], int) and len(set(results)) > 1:
+                return stream.set_states([state.clone() for state in states])
+        if name != "manual_seed" and (name == "seed" or len(set(stream.seeds)) > 1):
             self.refuse(f"asks for the generator's {name}, which differs from row to row")
-        return results[0]
+        return getattr(stream, name)(*args)
 
 
 def _with_noise(call: RandomCall) -> RandomCall:
@@ -292,7 +310,7 @@ def _with_noise(call: RandomCall) -> RandomCall:
     return RandomCall(name, arguments, (*call.written, "noise"), getattr(torch.ops.aten, name))
 
 
-def _fill(method: Callable[..., T], /, generator: object = None, **arguments: object) -> T:
+def _call_method(method: Callable[..., T], /, generator: object = None, **arguments: object) -> T:
     return method(*arguments.values(), generator=generator)
 
 
@@ -374,16 +392,16 @@ def noting_layouts(function: Callable[[], T], layouts: Layouts) -> T:
     draws, positions = randomness.current(), itertools.count()
 
     def note(call: RandomCall) -> object:
-        if not call.composite:
+        # On the CPU, `native_dropout` leaves its draw to `bernoulli_`, which comes here next.
+        is_dropout = call.name == "native_dropout"
+        if not (call.composite or (is_dropout and draws.is_on_cpu(call.arguments["input"]))):
             with torch_private.plain_draws():
                 # An expanded tensor cannot be filled. `empty_like` keeps the order of its axes.
                 layouts[_place(next(positions), call)] = {
                     name: (x if name in call.written else torch.empty_like(unwrap(x))).stride()
                     for name, x in _tensors(call).items()
                 }
-        # On the CPU, `native_dropout` calls `bernoulli_`. Under vmap that inner draw takes no
-        # position, so the operator runs here, where `note` is not told of inner draws either.
-        return call.function(**call.arguments) if call.name == "native_dropout" else NotImplemented
+        return NotImplemented
 
     draws.interceptor = note
     try:
