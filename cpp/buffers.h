@@ -1,7 +1,9 @@
 // One call's operands and results. `_runtime/buffers.py` describes what Python does with them.
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
+#include <utility>
 
 #include "python.h"
 #include "tensors.h"
@@ -18,9 +20,14 @@ class Buffers {
   size_t OutputCount() const { return rets_.size() - tokens_; }
 
   // Tensors on XLA's memory, except for copies of the CPU inputs of up to `copied_bytes`.
-  py::list Inputs(size_t copied_bytes) const {
+  // The first `skipped` are None.
+  py::list Inputs(size_t copied_bytes, size_t skipped = 0) const {
     py::list inputs(InputCount());
     for (size_t i = 0; i < InputCount(); ++i) {
+      if (i < skipped) {
+        PyList_SET_ITEM(inputs.ptr(), i, py::none().release().ptr());
+        continue;
+      }
       const ffi::AnyBuffer buffer = Input(i);
       py::object tensor = exchange_.ToTensor(buffer, device_, Copies(buffer, copied_bytes));
       PyList_SET_ITEM(inputs.ptr(), i, tensor.release().ptr());
@@ -29,9 +36,9 @@ class Buffers {
   }
 
   // The indices of the inputs that `Inputs` does not copy.
-  py::list Uncopied(size_t copied_bytes) const {
+  py::list Uncopied(size_t copied_bytes, size_t skipped) const {
     py::list indices;
-    for (size_t i = 0; i < InputCount(); ++i) {
+    for (size_t i = skipped; i < InputCount(); ++i) {
       if (!Copies(Input(i), copied_bytes)) indices.append(i);
     }
     return indices;
@@ -41,7 +48,7 @@ class Buffers {
   py::list Changed(const py::list& first, size_t copied_bytes) const {
     py::list indices;
     for (size_t i = 0; i < first.size(); ++i) {
-      if (HasChanged(first, i, copied_bytes)) indices.append(i);
+      if (!first[i].is_none() && HasChanged(first, i, copied_bytes)) indices.append(i);
     }
     return indices;
   }
@@ -54,6 +61,12 @@ class Buffers {
   }
 
   bool Copies(size_t index, size_t copied_bytes) const { return Copies(Input(index), copied_bytes); }
+
+  // Where an input is, and how many bytes it has.
+  std::pair<uintptr_t, size_t> Extent(size_t index) const {
+    const ffi::AnyBuffer buffer = Input(index);
+    return {reinterpret_cast<uintptr_t>(buffer.untyped_data()), buffer.size_bytes()};
+  }
 
   py::object Output(size_t index) const { return exchange_.ToTensor(Result(index), device_, false); }
 

@@ -156,9 +156,10 @@ PYBIND11_MODULE(_native, module) {
   module.attr("cpu_handler") = py::capsule(reinterpret_cast<void*>(kCpu));
   module.attr("cuda_handler") = py::capsule(reinterpret_cast<void*>(kCuda));
   py::class_<Buffers>(module, "XlaBuffers")
-      .def("inputs", &Buffers::Inputs)
+      .def("inputs", &Buffers::Inputs, py::arg(), py::arg("skipped") = 0)
       .def("uncopied", &Buffers::Uncopied)
       .def("changed", &Buffers::Changed)
+      .def("extent", &Buffers::Extent)
       .def("output", &Buffers::Output)
       .def("try_write", &Buffers::TryWrite);
   py::class_<CounterDraws>(module, "CounterDraws")

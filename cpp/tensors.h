@@ -56,9 +56,10 @@ class Exchange {
 
   // A tensor on the buffer's memory or, with `copy`, on a copy of it.
   py::object ToTensor(const ffi::AnyBuffer& buffer, DLDevice device, bool copy) const {
-    const auto copied = copy ? std::optional(buffer.size_bytes()) : std::nullopt;
-    return ToTensor(buffer.untyped_data(), copied, ToDLPack(buffer.element_type()),
-                    buffer.dimensions(), device);
+    const DLDataType dtype = ToDLPack(buffer.element_type());
+    void* data = buffer.untyped_data();
+    return copy ? ToTensor(data, buffer.size_bytes(), dtype, buffer.dimensions(), device)
+                : ToTensor(data, std::nullopt, dtype, buffer.dimensions(), device);
   }
 
   py::object ToTensor(void* source, std::optional<size_t> copied_bytes, DLDataType dtype,

@@ -6,6 +6,7 @@ import os
 OPTIMIZATIONS = (
     "native_path",
     "worker_thread",
+    "plain_autograd",
     "shared_inputs",
     "in_place_gradients",
     "hessian_products",

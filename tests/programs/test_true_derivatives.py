@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import assert_close, normal, tensor
+from support import Counted, assert_close, normal, tensor
 from torch import nn
 from ways import Forward, X, assert_like_torch, bridged, in_ways
 
@@ -191,6 +191,60 @@ def test_work_on_a_waiting_thread_has_higher_derivatives(on_waiting_thread):
     f = torch2jax(lambda x: (x * on_waiting_thread(lambda: x.sin())).sum())
     for transform in (jax.hessian, jax.jacfwd, lambda f: jax.vmap(jax.grad(f))):
         assert_close(jax.jit(transform(f))(X), transform(lambda x: (x * jnp.sin(x)).sum())(X))
+
+
+def next_node_number():
+    """Each thread counts the autograd nodes that it makes."""
+    return (torch.ones((), requires_grad=True) + 1).grad_fn._sequence_nr()
+
+
+def skip_to_node_number(number):
+    while next_node_number() < number:
+        pass
+
+
+def handed_over(run, lead):
+    """Has the other thread compute, with its count of nodes `lead` ahead of this thread's."""
+
+    def compute(job):
+        skip_to_node_number(run(next_node_number) + 8)
+        own = next_node_number()
+        return run(lambda: skip_to_node_number(own + lead) or job())
+
+    return compute
+
+
+# Each has the gradient 1 + cos(w) in `w`, times the row `x`.
+HANDED_OVER = {
+    "a term": lambda other, w, x: ((other(w.sin) + w) * x).sum(),
+    "from a result": lambda other, w, x: ((other((1 * w).sin) + w) * x).sum(),
+    "in place": lambda other, w, x: ((y := w.clone(), other(lambda: y.add_(w.sin())))[0] * x).sum(),
+    "straight to the rows": lambda other, w, x: (other(w.sin) * x + w * x).sum(),
+}
+
+
+@pytest.mark.parametrize("lead", [-3, 0, 1, 2])
+@pytest.mark.parametrize("name", HANDED_OVER)
+def test_a_waiting_threads_term_counts_whatever_its_nodes_numbers(name, lead, on_waiting_thread):
+    other, w = handed_over(on_waiting_thread, lead), X[0]
+    wrapped = lambda: torch2jax(lambda w, x: HANDED_OVER[name](other, w, x))
+    assert_close(jax.grad(wrapped())(w, X[1]), (1 + jnp.cos(w)) * X[1])
+    assert_close(jax.vmap(jax.grad(wrapped()), (None, 0))(w, X), (1 + jnp.cos(w)) * X)
+
+
+@pytest.mark.parametrize("second", [jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))])
+def test_a_waiting_threads_term_that_is_only_added_has_its_hessian(second, on_waiting_thread):
+    f = torch2jax(lambda x: (x * x + on_waiting_thread(x.sin)).sum())
+    assert_close(jax.jit(second(f))(X[0]), jnp.diag(2 - jnp.sin(X[0])))
+
+
+def test_an_idle_thread_costs_no_strategy(on_waiting_thread):
+    net = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), nn.LayerNorm(3))
+    captured = nn.Linear(3, 3)
+    loss = Counted(lambda p, x: captured(torch.func.functional_call(net, p, x)).sin().sum())
+    params = wrap_module(net)[1]
+    slopes = jax.jit(jax.vmap(jax.grad(torch2jax(loss)), (None, 0)))
+    assert loss.calls_in(lambda: slopes(params, X)) == 1
 
 
 @pytest.mark.parametrize("size", [3, 2**15])

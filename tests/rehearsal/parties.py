@@ -24,11 +24,15 @@ class _GpuBuffers:
     def __init__(self, cuda, buffers):
         self._cuda, self._buffers = cuda, buffers
 
-    def inputs(self, copied_bytes):
-        return list(map(self._cuda.borrow, self._buffers.inputs(0)))
+    def inputs(self, copied_bytes, skipped=0):
+        inputs = self._buffers.inputs(0, skipped)
+        return inputs[:skipped] + list(map(self._cuda.borrow, inputs[skipped:]))
 
-    def uncopied(self, copied_bytes):
-        return self._buffers.uncopied(0)
+    def uncopied(self, copied_bytes, skipped):
+        return self._buffers.uncopied(0, skipped)
+
+    def extent(self, index):
+        return self._buffers.extent(index)
 
     def changed(self, first, copied_bytes):
         return []

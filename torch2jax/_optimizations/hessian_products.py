@@ -102,7 +102,8 @@ class _Product(NamedTuple):
                 audit.guard_missing_derivative(node)
             roots, leaves = pick(outputs, self.pulled), pick(primals, self.moved)
             slopes = gradients(roots, leaves, cotangents, True, True)
-            return [*slopes, *pick(outputs, self.moved_outputs)]
+            # All outputs follow, unpulled, so that `Graph` sees if another thread has made one.
+            return [*slopes, *pick(outputs, self.moved_outputs), *outputs]
 
         graph = Graph(run, gradient_and_value, primals, both) if self.moved else None
         if graph is None or not graph.roots:

@@ -6,6 +6,7 @@ after a forward and a backward on a copy have shown how many references the grap
 any more, something else may read it after XLA has reused the memory, so it is copied after all.
 """
 
+import collections
 import dataclasses
 import functools
 import sys
@@ -37,7 +38,7 @@ def optimizer_for(program: Program, device: Device) -> Optimizer | None:
     if program.passes:
         return lambda plan, buffers: _Backward(buffers)
     if isinstance(program, Taped):
-        return functools.partial(_Forward, program, _UsualHolders())
+        return functools.partial(_Forward, program, collections.defaultdict(_UsualHolders))
     return None
 
 
@@ -70,15 +71,15 @@ class _GraphInputs:
                     self._usual.counts.pop(index, None)
                 self.shared.discard(index)
 
-    def follow(self, operands: dict[int, torch.Tensor], buffers: Buffers) -> bool:
+    def follow(self, buffers: Buffers) -> bool:
         """Point the shared inputs at a backward's operands. Says whether it has them all."""
-        own = {index: self.tensors[index][0] for index in self.shared}
-        if any(
-            index not in operands or operands[index].nbytes != x.nbytes for index, x in own.items()
-        ):
-            return False
-        address = torch_private.address
-        moved = [index for index, x in own.items() if address(x) != address(operands[index])]
+        own, moved = {index: self.tensors[index][0] for index in self.shared}, []
+        for index, tensor in own.items():
+            address, nbytes = buffers.extent(index)
+            if nbytes != tensor.nbytes:
+                return False
+            if address != torch_private.address(tensor):
+                moved.append(index)
         fresh = buffers.inputs(THRESHOLDS.copied_input_bytes) if moved else []
         for index in moved:
             read_only.mark(fresh[index])
@@ -102,9 +103,10 @@ class _Forward(Plugin):
     _is_on_tape = False
 
     def __init__(
-        self, program: Program, usual: _UsualHolders, plan: Plan, buffers: Buffers
+        self, program: Program, usual: dict[bool, _UsualHolders], plan: Plan, buffers: Buffers
     ) -> None:
-        self._program, self._usual, self._plan = program, usual, plan
+        """`usual` has a record for each engine, since their graphs hold inputs differently."""
+        self._program, self._usual, self._plan = program, usual[plan.strategy.autograd], plan
 
     def inputs_to_share(self, in_xlas_memory: dict[int, torch.Tensor]) -> set[int]:
         plan, usual = self._plan, self._usual
@@ -142,21 +144,15 @@ class _Forward(Plugin):
 class _Backward(Plugin):
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
-        self._operands: dict[int, torch.Tensor] = {}
         self._taken: list[tuple[_GraphInputs, bool]] = []
-
-    def inputs_to_share(self, in_xlas_memory: dict[int, torch.Tensor]) -> Indices:
-        self._operands = in_xlas_memory
-        return ()
 
     def accepts(self, note: object) -> bool:
         if not isinstance(note, _GraphInputs):
             return True
-        self._taken.append((note, note.follow(self._operands, self._buffers)))
+        self._taken.append((note, note.follow(self._buffers)))
         return self._taken[-1][1]
 
     def finish(self, succeeded: bool) -> Indices:
-        self._operands = {}
         for inputs, was_followed in self._taken:
             inputs.end_backward(was_followed)
         self._taken = []

@@ -22,6 +22,8 @@ class Plan:
     # Whether the program has yet to succeed. It then runs on copies, and affords the costly checks.
     first_run: bool = False
     may_tape: bool = False  # Whether a forward may keep its graph for the backward.
+    # Whether a backward counts on finding its graph on the tape, and so goes without its primals.
+    expects_graph: bool = False
     # After torch has refused a write, the function gets copies that show what it writes to.
     seeks_writes: bool = False
     sees_values: bool = True  # Whether it runs on real tensors, and not on fake ones.

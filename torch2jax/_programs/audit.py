@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,15 +43,19 @@ class NotDifferentiable(BridgeError):
 
 def nodes_between(roots: Tensors, stops: Iterable[Node | None]) -> list[Node]:
     """The nodes that `roots` were computed by, up to but without `stops`."""
+    return nodes_behind(map(node_of, roots), stops)
+
+
+def nodes_behind(last: Iterable[Node | None], stops: Iterable[Node | None]) -> list[Node]:
+    """The `last` nodes and all that they lead to, up to but without `stops`."""
     seen = {None, *stops}
-    pending = [*map(node_of, roots)]
-    found = []
-    for node in pending:
-        if node not in seen and node is not None:
-            seen.add(node)
-            found.append(node)
-            for following, _ in node.next_functions:
-                pending.append(following)
+    found: list[Any] = [node for node in dict.fromkeys(last) if node not in seen]
+    seen.update(found)
+    for node in found:
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                found.append(following)
     if len(found) > _DEEP:
         found.sort(key=torch_private.node_number)
     return found

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch2jax._errors import BridgeError
+from torch2jax._errors import BridgeError, TryAgain
 from torch2jax._programs import audit, repeated_effects, stored_tensors, tape, written_state
 from torch2jax._programs.graph import Graph, LinearMap
 from torch2jax._programs.program import Body, Derived, Indices, Program, Run, Spec, Tensors, pick
@@ -89,7 +89,7 @@ class Linear(Derived):
     def take_graph(self, run: Run, token: torch.Tensor) -> Graph | None:
         # An enclosing derivative must see the forward, and a taped graph hides it.
         taped = self.tape.take(run, token) if run.held is None else None
-        return None if taped and run.strategy.autograd and not taped.autograd else taped
+        return None if taped and run.strategy.is_fallback and not taped.autograd else taped
 
     def record(self, run: Run, primals: Tensors) -> Graph:
         """Run the forward again. It must then give what it gave when its token was made."""
@@ -142,8 +142,11 @@ class Pullback(Linear):
         super().__init__(inner, wrt, of, _renamed(pick(inner.outputs, of), "cotangent"))
         self.outputs = _renamed(pick(inner.inputs, wrt), "gradient")
         self.passes += 1
+        self.inputs_in_graph = self.token
 
     def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
+        if not taped and primals[0] is None:  # See `Plan.expects_graph`.
+            raise TryAgain("has to run its forward again")
         graph = self.checked(taped) if taped else self.record(run, primals)
         if graph.stored:
             stored_tensors.forget(graph)

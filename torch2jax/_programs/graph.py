@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from torch2jax._errors import BridgeError
 from torch2jax._programs import audit
 from torch2jax._programs.masked_poles import push_past_poles
-from torch2jax._programs.other_threads import ThreadWatch
+from torch2jax._programs.other_threads import on_this_thread
 from torch2jax._programs.program import Body, Indices, Run, Spec, Tensors, pick, replaced
 from torch2jax._torch import randomness, torch_private
 from torch2jax._torch.transform_watch import StrategyCannotWork
@@ -53,27 +53,26 @@ class Graph:
             ]
             self.roots = self.outputs = forward(inside, replaced(inputs, wrt, self.leaves))
         else:
-            chosen = pick(inputs, wrt)
-            threads = None if run.func_levels else ThreadWatch(chosen)
-            torch.func.vjp(functools.partial(self._record, inside, forward, inputs, chosen))
-            if threads:
-                threads.verify(self.outputs)
+            torch.func.vjp(functools.partial(self._record, inside, forward, inputs))
         self._took_detached_gradient = hooks.detached_gradients != cuts
         # A hook can change a gradient as a custom backward can, but leaves no node to tell by.
         self.has_hooks = RemovableHandle.next_id != next_hook
         self._generators = randomness.current().snapshot()
         self._read_nodes()
+        if run.strategy.stands_in and any(map(torch_private.is_old_style, self.custom_nodes)):
+            raise StrategyCannotWork("has taken a branch that torch.func.vjp must judge")
         run.attempt.observed.met_custom_backward |= bool(self.custom_nodes)
         self.met_custom_backward = (
             run.attempt.observed.met_custom_backward
         )  # In an inner derivative, too.
 
-    def _record(self, run: Run, forward: Body, inputs: Tensors, chosen: Tensors) -> torch.Tensor:
+    def _record(self, run: Run, forward: Body, inputs: Tensors) -> torch.Tensor:
         # `torch.func.vjp` walks its arguments and results as pytrees, five times in all, and
         # refuses results that are integers. So they enter and leave its transform here instead.
         level = torch_private.transform_depth()
-        self.leaves = torch_private.leaves_at_level(chosen, level)
-        self.roots = forward(run, replaced(inputs, self.wrt, self.leaves))
+        self.leaves = torch_private.leaves_at_level(pick(inputs, self.wrt), level)
+        tracked = functools.partial(forward, run, replaced(inputs, self.wrt, self.leaves))
+        self.roots = on_this_thread(tracked, self.leaves, bool(run.vmapped))
         self.outputs = [torch_private.unwrap_level(root, level) for root in self.roots]
         return self.leaves[0]
 

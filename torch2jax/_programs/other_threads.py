@@ -2,17 +2,25 @@
 
 `torch.func.vjp` records only on its own thread, and gives such work a zero gradient. Plain autograd
 records on any. So where another thread could take work, the plain tensors beneath the transform's
-wrappers record too, and that graph shows a node from elsewhere.
+wrappers record too. An operator on this thread then adds one node to each of the two graphs, and an
+operator on another thread adds one to the plain graph alone.
+
+Under `torch.vmap` that holds only for tensors without rows, since a batching rule runs other
+operators on the plain tensors. That is enough: torch refuses one with rows on another thread.
 """
 
 import _thread
 import collections
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch.autograd.graph import Node
 
 from torch2jax import _native
 from torch2jax._programs import audit
 from torch2jax._programs.program import Tensors
 from torch2jax._torch import torch_private
-from torch2jax._torch.tensors import unwrap
+from torch2jax._torch.tensors import is_batched, unwrap
 
 
 class UsedAnotherThread(Exception):
@@ -22,35 +30,78 @@ class UsedAnotherThread(Exception):
         super().__init__("torch.func.vjp cannot see work on another thread")
 
 
-class ThreadWatch:
-    """Make it before the outermost `torch.func.vjp`, from the tensors that that is given."""
+def on_this_thread(forward: Callable[[], Tensors], leaves: Tensors, is_vmapped: bool) -> Tensors:
+    """`forward()`, or `UsedAnotherThread`. Call it inside the transform that tracks `leaves`."""
+    if (
+        not _thread._count()
+    ):  # Then only a thread that the function starts could do any work.
+        started = _native.threads_started()
+        results = forward()
+        if _native.threads_started() != started:
+            raise UsedAnotherThread
+        return results
 
-    def __init__(self, inputs: Tensors) -> None:
-        # Without other threads, only one that the function itself starts could do any work.
-        self._started = None if _thread._count() else _native.threads_started()
-        if self._started is None:
-            untracked = [plain for plain in map(unwrap, inputs) if not plain.requires_grad]
-            torch_private.require_grad_in_transform(untracked)
-            self._first = torch_private.next_node_number()
-            self._inputs = inputs
+    leaves = [leaf for leaf in leaves if not is_batched(leaf)]
+    if not leaves:
+        return forward()
+    plain_leaves = list(map(unwrap, leaves))
+    torch_private.require_grad_in_transform([x for x in plain_leaves if not x.requires_grad])
+    roots = _RootsWithoutRows()
+    if is_vmapped:
+        with roots:
+            results = forward()
+    else:
+        results = forward()
+    roots.add(results)
+    if _count_dependents(roots.wrapped, leaves) != _count_dependents(roots.plain, plain_leaves):
+        raise UsedAnotherThread
+    return results
 
-    def verify(self, results: Tensors) -> None:
-        if self._started is not None:
-            if _native.threads_started() != self._started:
-                raise UsedAnotherThread
-            return
-        inputs = list(map(unwrap, self._inputs))
-        nodes = audit.nodes_between(list(map(unwrap, results)), [x.grad_fn for x in inputs])
-        numbers = list(map(torch_private.node_number, nodes))
-        own = range(self._first, torch_private.next_node_number())
-        counts = collections.Counter(numbers)
-        foreign = {
-            node
-            for node, number in zip(nodes, numbers, strict=True)
-            if (number not in own or counts[number] > 1) and node.next_functions
-        }
-        # A captured tensor may have an old graph, but none that takes a tensor of this call.
-        for following in {each for node in foreign for each, _ in node.next_functions} - foreign:
-            leaf = getattr(following, "variable", None)
-            if following is not None and (leaf is None or any(leaf is x for x in inputs)):
-                raise UsedAnotherThread
+
+class _RootsWithoutRows(torch.overrides.TorchFunctionMode):
+    """The last nodes of the part of both graphs that has no rows. As a mode it sees operands."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._level = torch_private.transform_depth()
+        self.wrapped: list[Node | None] = []
+        self.plain: list[Node | None] = []
+
+    def add(self, values: Sequence[object]) -> None:
+        with torch_private.without_overrides():
+            for value in values:
+                if isinstance(value, list | tuple):
+                    self.add(value)
+                elif isinstance(value, torch.Tensor) and not is_batched(value):
+                    wrapper = torch_private.wrapper_at_level(value, self._level)
+                    self.wrapped.append(None if wrapper is None else wrapper.grad_fn)
+                    self.plain.append(unwrap(value).grad_fn)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        self.add([*args, *kwargs.values()])
+        return func(*args, **kwargs)
+
+
+def _count_dependents(roots: Sequence[Node | None], leaves: Tensors) -> int:
+    """The nodes between `roots` and `leaves`. Captured tensors add others to the plain graph."""
+    ends = [leaf.grad_fn for leaf in leaves if leaf.grad_fn is not None]
+    identities = set(map(id, leaves))
+    users: dict[Node | None, list[Node]] = collections.defaultdict(list)
+    for node in audit.nodes_behind(roots, ends):
+        if id(getattr(node, "variable", None)) in identities:
+            ends.append(node)
+        for following, _ in node.next_functions:
+            users[following].append(node)
+    dependents: set[Node] = set()
+    pending = list(ends)
+    for node in pending:
+        dependents.update(found := users.pop(node, ()))
+        pending += found
+    return len(dependents)

@@ -108,6 +108,7 @@ class Program:
     passes = 0  # Backward passes, each through the one before, that the results take.
     records = False  # Whether it also records a graph for one more.
     linear: Indices = ()  # Operands in which it is linear.
+    inputs_in_graph = 0  # Leading operands that it does not read if its graph is on the tape.
     shared = False  # Whether one run stands for many, so that it must not draw.
     skipped = False  # Whether its results are zeros that need no call.
     needs_autograd = False  # Whether `torch.func.vjp` cannot record its graph.

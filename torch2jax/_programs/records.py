@@ -18,6 +18,12 @@ class Strategy(NamedTuple):
     loops: int = 0  # How many of the outermost vmap levels loop rather than use `torch.vmap`.
     share_graph: bool = True  # Whether several pulls at the same point go through one graph.
     by_pulls: bool = False  # Forward mode from the Jacobian's rows, one backward pass for each.
+    # Whether `autograd` only stands in for `torch.func.vjp`, for speed, and is no fallback from it.
+    stands_in: bool = False
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.autograd and not self.stands_in
 
 
 @dataclasses.dataclass
@@ -62,6 +68,8 @@ class ProgramHistory:
     """What running one program has taught."""
 
     has_run: bool = False
+    vjp_has_succeeded: bool = False  # Whether it has run by `torch.func.vjp`.
+    used_tape: bool = False  # Whether its last call found its graph on the tape.
     # The strategies that cannot work, each with the reason.
     ruled_out: dict[Strategy, str] = dataclasses.field(default_factory=dict)
     # Those that failed in the last call, maybe by chance. A second failure rules them out.

@@ -28,13 +28,16 @@ ADVICE = (
 
 
 class FirstResults:
-    """A few numbers for each result of a forward. Make it outside transforms."""
+    """A few numbers for each differentiable result of a forward. Make it outside transforms."""
 
     __slots__ = ("_circumstances", "_summaries")
 
-    def __init__(self, run: Run, outputs: Tensors) -> None:
+    def __init__(self, run: Run, specs: Sequence[Spec], outputs: Tensors) -> None:
         self._circumstances = run.attempt.device.ordinal, run.vmapped, run.rows
-        self._summaries = [_summary(unwrap(y) if run.vmapped else y, run) for y in outputs]
+        self._summaries = [
+            _summary(unwrap(y) if run.vmapped else y, run) if spec.differentiable else ()
+            for spec, y in zip(specs, outputs, strict=False)
+        ]
 
     def is_like(self, run: Run) -> bool:
         """Whether that forward ran on the same device, and on the same rows."""
@@ -47,8 +50,7 @@ class FirstResults:
         for spec, first, output in zip(specs, self._summaries, outputs, strict=False):
             with torch_private.outside_transforms():
                 plain = unwrap(output)
-                again = _summary(plain, run)
-                if first and not _agree(*_on_host(first, again), plain, is_exact):
+                if first and not _agree(*_on_host(first, _summary(plain, run)), plain, is_exact):
                     raise BridgeError(
                         f"gave other values for {spec.name} when its backward had to run it again, "
                         f"{ADVICE}"

@@ -143,7 +143,7 @@ class Tape:
     """The graphs of one program, recorded with respect to one set of its operands."""
 
     def __init__(self, program: Program, wrt: Indices) -> None:
-        self._entries = _Entries()
+        self._specs, self._entries = program.outputs, _Entries()
         weakref.finalize(self, self._entries.keep_newest, 0)
         # A random start keeps tokens from other programs and processes from matching.
         self._counter = itertools.count(secrets.randbelow(_SERIALS))
@@ -201,7 +201,7 @@ class Tape:
         device = run.attempt.device
         self._last_serial = serial = serial or next(self._counter) % _SERIALS + 1
         device.note_token(serial)
-        self._results[serial] = FirstResults(run, outputs)
+        self._results[serial] = FirstResults(run, self._specs, outputs)
         if len(self._results) > MAX_ENTRIES:
             self._results.popitem(last=False)
         return _tokens(serial, run.rows, device) if run.rows else device.token(serial)

@@ -10,14 +10,20 @@ from torch2jax._programs.program import Tensors
 class Buffers(Protocol):
     """`cpp/buffers.h` implements this on XLA's memory, which is lent for one call only."""
 
-    def inputs(self, copied_bytes: int, /) -> list[torch.Tensor]:
-        """New tensors on the operands' memory, or copies for CPU operands up to `copied_bytes`."""
+    def inputs(self, copied_bytes: int, skipped: int = 0, /) -> list[torch.Tensor]:
+        """New tensors on the operands' memory, or copies for CPU operands up to `copied_bytes`.
 
-    def uncopied(self, copied_bytes: int, /) -> list[int]:
-        """The indices of the operands that `inputs` does not copy."""
+        The first `skipped` are None.
+        """
+
+    def uncopied(self, copied_bytes: int, skipped: int, /) -> list[int]:
+        """The indices of the operands that `inputs` neither copies nor skips."""
 
     def changed(self, first: list[torch.Tensor], copied_bytes: int, /) -> list[int]:
         """The indices of the copies, among the `first` of `inputs`, that now have other bytes."""
+
+    def extent(self, index: int, /) -> tuple[int, int]:
+        """An operand's address, and its size in bytes."""
 
     def output(self, index: int, /) -> torch.Tensor:
         """A new tensor on a result's memory."""
@@ -32,14 +38,17 @@ class TensorBuffers:
     def __init__(self, operands: Tensors) -> None:
         self._operands = operands
 
-    def inputs(self, copied_bytes: int, /) -> list[torch.Tensor]:
+    def inputs(self, copied_bytes: int, skipped: int = 0, /) -> list[torch.Tensor]:
         return [operand.detach() for operand in self._operands]
 
-    def uncopied(self, copied_bytes: int, /) -> list[int]:
+    def uncopied(self, copied_bytes: int, skipped: int, /) -> list[int]:
         return list(range(len(self._operands)))
 
     def changed(self, first: list[torch.Tensor], copied_bytes: int, /) -> list[int]:
         return []
+
+    def extent(self, index: int, /) -> tuple[int, int]:
+        raise IndexError(index)
 
     def output(self, index: int, /) -> torch.Tensor:
         raise IndexError(index)

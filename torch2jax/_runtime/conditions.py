@@ -29,7 +29,7 @@ class Conditions:
         self.are_needed = not program.is_plain or function.seeded or program.finds_shapes
         higher_order = program.higher_order and not strategy.by_pulls
         under_vmap = strategy.loops < len(program.rows)
-        under_func = program.differentiates and not strategy.autograd
+        under_func = program.differentiates and not strategy.is_fallback
 
         self._differentiates = program.differentiates
         self._is_eager = under_vmap or under_func or higher_order or program.finds_shapes

@@ -27,8 +27,9 @@ class InputGuard:
 
     def take_inputs(self) -> None:
         attempt, limit = self._attempt, THRESHOLDS.copied_input_bytes
-        self.inputs = inputs = self._buffers.inputs(limit)
-        large = self._buffers.uncopied(limit)
+        skipped = self._program.inputs_in_graph if attempt.plan.expects_graph else 0
+        self.inputs = inputs = self._buffers.inputs(limit, skipped)
+        large = self._buffers.uncopied(limit, skipped)
         self._refusals = read_only.refusals()
         is_revealing = attempt.plan.first_run or attempt.plan.seeks_writes
         if not (large or is_revealing):

@@ -87,6 +87,7 @@ class StrategySearch:
             strategy,
             first_run=not program.history.has_run,
             may_tape=program.records and is_whole and not self._was_short_of_memory,
+            expects_graph=program.history.used_tape and not self._has_failed,
             seeks_writes=self._seeks_writes,
             sees_values=program.sees_values,
             finds_shapes=program.finds_shapes,
@@ -163,6 +164,9 @@ class StrategySearch:
         if attempt.observed.draw_layouts:
             program.function.traits.draw_layouts.update(attempt.observed.draw_layouts)
         history.has_run, history.last_strategy = True, attempt.plan.strategy
+        history.vjp_has_succeeded |= not attempt.plan.strategy.autograd
+        if history.used_tape != attempt.observed.used_tape:
+            history.used_tape, history.plans = attempt.observed.used_tape, {}
         if self._failures or history.suspects or attempt.plan.first_run:
             try:
                 self._rule_out_failures(attempt)
@@ -204,7 +208,8 @@ class StrategySearch:
             traits.avoids_cudnn = True
         # Under `torch.vmap` no tensor requires grad, whatever the function is given.
         if "does not require grad" in text and attempt.plan.strategy.loops == len(program.rows):
-            traits.needs_grad_inputs |= attempt.plan.strategy.autograd or not program.differentiates
+            is_last_way = attempt.plan.strategy.is_fallback or not program.differentiates
+            traits.needs_grad_inputs |= is_last_way
         traits.needs_key |= isinstance(error, KeyNeeded)
         traits.revision += traits != original
         return traits != before
@@ -220,7 +225,7 @@ class StrategySearch:
         history.suspects = frozenset(s for s, f in self._failures.items() if f.may_repeat)
         history.ruled_out = history.ruled_out | {s: failure.reason for s, failure in final.items()}
 
-        no_vjp = final.get(chosen._replace(autograd=False)) if chosen.autograd else None
+        no_vjp = final.get(chosen._replace(autograd=False)) if chosen.is_fallback else None
         if no_vjp and no_vjp.is_silent:
             no_vjp = None
         if no_vjp and not program.higher_order:

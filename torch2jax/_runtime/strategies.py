@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 
 from torch2jax._programs.audit import NotDifferentiable
 from torch2jax._programs.program import Program
@@ -10,11 +11,14 @@ from torch2jax._torch.transform_watch import is_transforms_fault
 
 _NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented|differentiate twice")
 
+# An optimization adds a function that may give a faster strategy in place of `torch.func.vjp`.
+STAND_INS: list[Callable[[Program], Strategy | None]] = []
+
 
 def strategies_for(program: Program) -> tuple[Strategy, ...]:
     """From the fastest to the plainest, without those that the function's traits rule out."""
     options, traits = program.function.options, program.function.traits
-    return _strategies(
+    found = _strategies(
         len(program.rows),
         program.differentiates,
         bool(traits.why_autograd) or program.needs_autograd or not options.use_torch_vjp,
@@ -24,6 +28,9 @@ def strategies_for(program: Program) -> tuple[Strategy, ...]:
         program.higher_order,
         program.can_push_by_pulls,
     )
+    if not program.differentiates or found[0].autograd:
+        return found
+    return (*filter(None, (offer(program) for offer in STAND_INS)), *found)
 
 
 @functools.cache

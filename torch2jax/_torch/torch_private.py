@@ -206,6 +206,13 @@ def leaves_at_level(tensors: Sequence[torch.Tensor], level: int) -> list[torch.T
     return leaves
 
 
+def wrapper_at_level(tensor: torch.Tensor, level: int) -> torch.Tensor | None:
+    """The tensor as the transform at this `transform_depth` sees it, if that one has wrapped it."""
+    while (found := _C._functorch.maybe_get_level(tensor)) > level:
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor if found == level else None
+
+
 def dot_and_norm(tensor: torch.Tensor, weights: torch.Tensor) -> tuple[float, float] | None:
     """Without the fixed cost of six operators. None unless `tensor` is as plain as `weights`.
 
@@ -384,7 +391,12 @@ def script_code(value: object) -> str | None:
 
 # Each thread numbers the nodes that it makes, in order. A leaf's node has the largest number.
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def is_old_style(custom: Node) -> bool:
+    """Whether a custom node's function lacks the `setup_context` that `torch.func` requires."""
+    function = getattr(custom, "_forward_cls", torch.autograd.Function)  # One in C++ has none.
+    return function.setup_context is torch.autograd.Function.setup_context
 
 
 def grad(
