@@ -71,7 +71,7 @@ def _rolled_out(f: Any) -> Any:
 def rollout(frozen: bool) -> Work:
     net, x = _dynamics()
     if frozen:
-        functions = bridges(net.requires_grad_(False), x)
+        functions = bridges(net, x)
         rolled = jitted(functions, lambda f: functools.partial(_in_jax, f), x)
     else:
         functions, params = _with_weights(net, x)

@@ -13,9 +13,6 @@ from modes import MODES
 from torch2jax import _settings
 from torch2jax._torch import torch_private
 
-# The optimizations that point a storage at other memory.
-MOVE_STORAGES = {"shared_inputs", "in_place_gradients"}
-
 # Most of the suite's time is LLVM's, on JAX's own operators. These flags cut it to a third, and
 # leave alone the passes that merge, drop and reorder calls. XLA aborts on a flag that it lacks.
 QUICK_COMPILATION = "--xla_cpu_parallel_codegen_split_count=1"
@@ -76,7 +73,7 @@ def pytest_runtest_setup(item):
         assert marker.args and set(marker.args) <= set(_settings.OPTIMIZATIONS), marker
         if off := _settings.DISABLED.intersection(marker.args):
             pytest.skip(f"TORCH2JAX_DISABLE turns off {', '.join(sorted(off))}")
-        if not torch_private.CAN_MOVE_STORAGE and MOVE_STORAGES.intersection(marker.args):
+        if not torch_private.CAN_MOVE_STORAGE and "in_place_gradients" in marker.args:
             pytest.skip("this torch cannot re-point a storage, so it gets copies")
 
 

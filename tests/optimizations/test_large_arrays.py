@@ -201,6 +201,23 @@ def test_a_weight_kept_by_a_forward_without_a_backward_stays_valid(part):
     assert (kept[0] == 7).all() and (overwritten == -7).all()
 
 
+def test_an_activation_that_is_first_kept_in_a_warm_step_keeps_its_graph_valid():
+    kept = []
+
+    def loss(weight, x):
+        y = (x @ weight.T).sin()
+        if weight[0, 0] > 4:
+            kept.append(y)
+        return y.sum()
+
+    step, x = jax.jit(jax.value_and_grad(torch2jax(loss), (0, 1))), normal(0, 2, 256) / 16
+    for value in range(1, 8):
+        weight = jnp.full((256, 256), float(value))
+        expected = jax.value_and_grad(lambda w, x: jnp.sin(x @ w.T).sum(), (0, 1))(weight, x)
+        assert_close(step(weight, x), expected, 1e-2)
+    assert len(kept) >= 3
+
+
 def test_a_hook_that_writes_to_a_weight_never_gets_jaxs():
     def watch(weight):
         if weight.requires_grad:

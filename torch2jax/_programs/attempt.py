@@ -78,7 +78,9 @@ class Plugin:
     def note_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
         """These are what the program gets."""
 
-    def note_for_tape(self, wrt: Sequence[int], leaves: Sequence[torch.Tensor]) -> object:
+    def note_for_tape(
+        self, wrt: Sequence[int], leaves: Sequence[torch.Tensor], nodes: Sequence[Node]
+    ) -> object:
         """A graph goes on the tape. The result is filed with it."""
         return None
 

@@ -32,9 +32,7 @@ class UsedAnotherThread(Exception):
 
 def on_this_thread(forward: Callable[[], Tensors], leaves: Tensors, is_vmapped: bool) -> Tensors:
     """`forward()`, or `UsedAnotherThread`. Call it inside the transform that tracks `leaves`."""
-    if (
-        not _thread._count()
-    ):  # Then only a thread that the function starts could do any work.
+    if not _thread._count():  # Then only a thread that the function starts could do any work.
         started = _native.threads_started()
         results = forward()
         if _native.threads_started() != started:

@@ -179,7 +179,7 @@ class Tape:
         if nbytes <= (room := limit(device)):
             ledger, notes = _ledgers[device.torch_device], []
             for plugin in attempt.plugins:
-                notes.append(plugin.note_for_tape(graph.wrt, graph.leaves))
+                notes.append(plugin.note_for_tape(graph.wrt, graph.leaves, graph.nodes))
             constants = [] if graph.autograd else self._constants.of(graph.nodes, inputs)
             self._entries.add(self._last_serial, TapeEntry(graph, ledger, notes, constants), nbytes)
             if len(self._entries.by_serial) > self._depth:

@@ -1,16 +1,18 @@
 """Guards XLA's memory, which torch must neither write to nor keep."""
 
 import gc
+import operator
+from collections.abc import Mapping
 
 import torch
 
 from torch2jax._errors import BridgeError, TryAgain, WriteRefused
 from torch2jax._programs.attempt import Attempt
-from torch2jax._programs.program import Program
+from torch2jax._programs.program import Nodes, Program
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import read_only, torch_private
-from torch2jax._torch.tensors import StorageRef, watch_storage
+from torch2jax._torch.tensors import StorageRef, unwrap, watch_storage
 
 
 class InputGuard:
@@ -106,32 +108,40 @@ class InputGuard:
 
     def _move_kept_inputs(self) -> list[str]:
         """Returns the names of those that could not be moved."""
-        stranded = [index for index, storage in self._shared.items() if not move_kept(storage)]
+        stranded = move_all_kept(self._shared)
         self._shared = {}
         return [self._program.inputs[index].name for index in stranded]
 
 
 def move_kept(watched: StorageRef) -> bool:
     """Give a storage that still lives memory of its own. Says whether none is left on XLA's."""
-    storage = watched()
-    if storage is None or torch_private.move_to_own_memory(storage):
-        return True
-    _move_tensors(storage)
-    del storage
-    return watched() is None
+    return not move_all_kept({0: watched})
 
 
-def _move_tensors(storage: torch.UntypedStorage) -> None:
+def move_all_kept(watched: Mapping[int, StorageRef], nodes: Nodes = ()) -> list[int]:
+    """Returns the keys of those that are left on XLA's memory. `nodes` may have saved some."""
+    alive = [storage for storage in map(operator.call, watched.values()) if storage is not None]
+    if not alive or all(map(torch_private.move_to_own_memory, alive)):
+        return []
+    _move_tensors(alive, nodes)
+    del alive
+    return [key for key, reference in watched.items() if reference() is not None]
+
+
+def _move_tensors(storages: list[torch.UntypedStorage], nodes: Nodes) -> None:
     """Where torch cannot re-point a storage, re-point each tensor on it that Python can reach."""
+    saved = [unwrap(tensor) for node in nodes for tensor in torch_private.saved_tensors(node)]
     gc.collect()
-    copy = storage.clone()
-    for found in gc.get_objects():
+    copies = {storage: storage.clone() for storage in storages}
+    pending = [*saved, *gc.get_objects()]
+    for found in pending:
         if type(found) in (torch.Tensor, torch.nn.Parameter) and found.layout == torch.strided:
             try:
-                if found.untyped_storage() is not storage:
-                    continue
+                copy = copies.get(found.untyped_storage())
             except RuntimeError:  # A wrapper of `torch.func` has no storage.
                 continue
-            moved = torch.empty(0, dtype=found.dtype, device=found.device)
-            moved.set_(copy, found.storage_offset(), found.shape, found.stride())
-            found.data = moved.conj() if found.is_conj() else moved
+            if copy is not None:
+                pending.append(torch_private.base_of(found))  # Maybe only this view holds it.
+                moved = torch.empty(0, dtype=found.dtype, device=found.device)
+                moved.set_(copy, found.storage_offset(), found.shape, found.stride())
+                found.data = moved.conj() if found.is_conj() else moved

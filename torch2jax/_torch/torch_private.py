@@ -113,6 +113,8 @@ def plain_tensors() -> contextlib.AbstractContextManager[object]:
 
 # The count of in-place writes, which autograd keeps for its own checks.
 version: Callable[[torch.Tensor], int] = attrgetter("_version")
+# The tensor that a view was made of, and None for any other.
+base_of: Callable[[torch.Tensor], Any] = attrgetter("_base")
 # Generators and storages get a new Python object on each trip through C++.
 identity: Callable[[torch.Generator | torch.UntypedStorage], int] = attrgetter("_cdata")
 # Such a tensor has no memory. The backward of `sgn` returns one.
