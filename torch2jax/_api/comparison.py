@@ -214,7 +214,7 @@ class Comparison:
 
     def _engine(self, program: Program) -> str:
         traits = self.function.traits
-        if not program.history.last_strategy.is_fallback:
+        if not program.history.last_strategy.autograd:
             return "torch.func.vjp"
         if not self.function.options.use_torch_vjp:
             return "torch.autograd.grad, as use_torch_vjp=False asks"

@@ -23,4 +23,5 @@ def strategy_for(program: Program) -> Strategy | None:
     """One to try before `torch.func.vjp`, for a program that would otherwise use that."""
     if program.rows or program.higher_order or program.function.traits.side_effects:
         return None
-    return _PLAIN if program.history.vjp_has_succeeded else None
+    history = program.history
+    return _PLAIN if history.has_run and not history.last_strategy.autograd else None

@@ -68,13 +68,12 @@ class ProgramHistory:
     """What running one program has taught."""
 
     has_run: bool = False
-    vjp_has_succeeded: bool = False  # Whether it has run by `torch.func.vjp`.
     used_tape: bool = False  # Whether its last call found its graph on the tape.
     # The strategies that cannot work, each with the reason.
     ruled_out: dict[Strategy, str] = dataclasses.field(default_factory=dict)
     # Those that failed in the last call, maybe by chance. A second failure rules them out.
     suspects: frozenset[Strategy] = frozenset()
-    # For `check`: the strategy of the last call, and why it looped, if it did.
+    # The last strategy that succeeded, stand-ins aside, and why it looped, if it did.
     last_strategy: Strategy = dataclasses.field(default_factory=Strategy)
     why_loop: str = ""
     # For each kind of device: how the next call begins, unless the traits have been revised since.

@@ -163,8 +163,8 @@ class StrategySearch:
             traits.revision += known is None or len(known) != len(traits.side_effects)
         if attempt.observed.draw_layouts:
             program.function.traits.draw_layouts.update(attempt.observed.draw_layouts)
-        history.has_run, history.last_strategy = True, attempt.plan.strategy
-        history.vjp_has_succeeded |= not attempt.plan.strategy.autograd
+        if not attempt.plan.strategy.stands_in:
+            history.has_run, history.last_strategy = True, attempt.plan.strategy
         if history.used_tape != attempt.observed.used_tape:
             history.used_tape, history.plans = attempt.observed.used_tape, {}
         if self._failures or history.suspects or attempt.plan.first_run:
