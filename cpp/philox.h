@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <numeric>
 #include <stdexcept>
 #include <string>
@@ -51,12 +52,9 @@ class CounterDraws {
     WithFloats(out, [&](auto zero, auto word) {
       using T = decltype(zero);
       const T low = from, high = to, width = high - low;
-      Fill<T, decltype(word)>(seeds, draw, out, [=](auto first, auto second) {
-        const auto scaled = [=](auto bits) {
-          const T value = low + Unit(bits) * width;
-          return value < high ? value : low;  // Rounding must not reach the open end.
-        };
-        return std::pair(scaled(first), scaled(second));
+      FillEach<T, decltype(word)>(seeds, draw, out, [=](auto bits) {
+        const T value = low + Unit(bits) * width;
+        return value < high ? value : low;  // Rounding must not reach the open end.
       });
     });
   }
@@ -65,10 +63,8 @@ class CounterDraws {
     WithFloats(out, [&](auto zero, auto word) {
       using T = decltype(zero);
       const T shift = mean, scale = deviation;
-      Fill<T, decltype(word)>(seeds, draw, out, [=](auto first, auto second) {  // Box and Muller.
-        const T radius = scale * std::sqrt(-2 * std::log(OpenUnit(first)));
-        const T angle = static_cast<T>(2 * M_PI) * Unit(second);
-        return std::pair(shift + radius * std::cos(angle), shift + radius * std::sin(angle));
+      Fill<T, decltype(word)>(seeds, draw, out, [=](const auto* words, T* values) {
+        BoxMuller(words, values, shift, scale);
       });
     });
   }
@@ -76,26 +72,20 @@ class CounterDraws {
   void Exponential(py::buffer seeds, uint64_t draw, py::buffer out, double rate) const {
     WithFloats(out, [&](auto zero, auto word) {
       const decltype(zero) scale = -1 / rate;
-      Fill<decltype(zero), decltype(word)>(seeds, draw, out, [=](auto first, auto second) {
-        return std::pair(scale * std::log(OpenUnit(first)), scale * std::log(OpenUnit(second)));
-      });
+      FillEach<decltype(zero), decltype(word)>(
+          seeds, draw, out, [=](auto bits) { return scale * std::log(OpenUnit(bits)); });
     });
   }
 
   void Bernoulli(py::buffer seeds, uint64_t draw, py::buffer out, double p) const {
     const uint64_t below = std::llround(std::ldexp(p, 32));
-    Fill<bool, uint32_t>(seeds, draw, out, [=](uint32_t first, uint32_t second) {
-      return std::pair(first < below, second < below);
-    });
+    FillEach<bool, uint32_t>(seeds, draw, out, [=](uint32_t bits) { return bits < below; });
   }
 
   void Integers(py::buffer seeds, uint64_t draw, py::buffer out, int64_t from, int64_t to) const {
-    const __uint128_t range = static_cast<uint64_t>(to) - static_cast<uint64_t>(from);
-    const auto scaled = [=](uint64_t bits) {
-      return static_cast<int64_t>(from + static_cast<uint64_t>(range * bits >> 64));
-    };
-    Fill<int64_t, uint64_t>(seeds, draw, out, [=](uint64_t first, uint64_t second) {
-      return std::pair(scaled(first), scaled(second));
+    const uint64_t range = static_cast<uint64_t>(to) - static_cast<uint64_t>(from);
+    FillEach<int64_t, uint64_t>(seeds, draw, out, [=](uint64_t bits) {
+      return static_cast<int64_t>(from + static_cast<uint64_t>(__uint128_t{range} * bits >> 64));
     });
   }
 
@@ -152,6 +142,7 @@ class CounterDraws {
 
  private:
   static constexpr size_t kChunk = 16384;  // How many elements are worth a thread.
+  static constexpr size_t kTile = 64;      // How many blocks are made in one go.
 
   [[noreturn]] static void Refuse() { throw std::invalid_argument("an array does not fit the draw"); }
 
@@ -177,13 +168,63 @@ class CounterDraws {
     return std::min((static_cast<int64_t>(bits >> 1) + 0.5) * 0x1p-63, 1 - 0x1p-53);
   }
 
+  // Each pair of words gives a radius and an angle, and so two normal numbers.
+  static void BoxMuller(const uint64_t* words, double* values, double shift, double scale) {
+    for (size_t i = 0; i < 4; i += 2) {
+      const double radius = scale * std::sqrt(-2 * std::log(OpenUnit(words[i])));
+      const double angle = 2 * M_PI * Unit(words[i + 1]);
+      values[i] = shift + radius * std::cos(angle);
+      values[i + 1] = shift + radius * std::sin(angle);
+    }
+  }
+
+  // The same for four pairs at once. With the C library's functions, a large draw took three times
+  // as long as torch's. These series are exact to a float's last bit or two.
+  static void BoxMuller(const uint32_t* words, float* values, float shift, float scale) {
+    using Floats = float __attribute__((vector_size(16)));
+    using Ints = int32_t __attribute__((vector_size(16)));
+    const Floats unit = {OpenUnit(words[0]), OpenUnit(words[2]), OpenUnit(words[4]), OpenUnit(words[6])};
+    const auto turns = [&](size_t i) { return static_cast<int32_t>(words[i] >> 8); };
+    const Ints turn = {turns(1), turns(3), turns(5), turns(7)};  // A whole one is 2^24.
+
+    // unit = 2^exponent * m, with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh(s).
+    const Ints exponent = (Ints(unit) - 0x3F3504F3) >> 23;
+    const Floats m = Floats(Ints(unit) - exponent * (1 << 23)), s = (m - 1) / (m + 1), ss = s * s;
+    const Floats atanh = s + s * ss * (1.f / 3 + ss * (1.f / 5 + ss * (1.f / 7 + ss * (1.f / 9))));
+    const Floats squared = -4 * atanh - float(2 * M_LN2) * __builtin_convertvector(exponent, Floats);
+
+    // The angle is a number of quarter turns, and x, which is at most an eighth of one.
+    const Ints quarters = (turn + (1 << 21)) >> 22;
+    const Floats x = __builtin_convertvector(turn - (quarters << 22), Floats) * float(M_PI / (1 << 23));
+    const Floats xx = x * x;
+    const Floats sin = x + x * xx * (-1.f / 6 + xx * (1.f / 120 + xx * (-1.f / 5040 + xx * (1.f / 362880))));
+    const Floats cos = 1 + xx * (-1.f / 2 + xx * (1.f / 24 + xx * (-1.f / 720 + xx * (1.f / 40320))));
+    const Ints is_odd = (quarters & 1) != 0, is_opposite = (quarters & 2) != 0;
+    const Floats across = is_odd ? -sin : cos, up = is_odd ? cos : sin;
+
+    Floats radius = {std::sqrt(squared[0]), std::sqrt(squared[1]), std::sqrt(squared[2]), std::sqrt(squared[3])};
+    radius = (is_opposite ? -radius : radius) * scale;
+    const Floats first = shift + radius * across, second = shift + radius * up;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 4; ++i) values[2 * i] = first[i], values[2 * i + 1] = second[i];
+  }
+
   // Calls `body` with a number of the array's type, and a word of as many bits.
   template <typename Body>
   static void WithFloats(const py::buffer& array, Body body) {
     array.request().itemsize == 4 ? body(0.0f, uint32_t{}) : body(0.0, uint64_t{});
   }
 
-  // Element i of a row comes from word i of the row's draw. `make` takes the words in pairs.
+  // Element i of a row is `make` of word i of the row's draw.
+  template <typename T, typename Word, typename Make>
+  void FillEach(const py::buffer& seeds, uint64_t draw, const py::buffer& out, Make make) const {
+    Fill<T, Word>(seeds, draw, out, [=](const Word* words, T* values) {
+#pragma GCC unroll 8
+      for (size_t i = 0; i < 32 / sizeof(Word); ++i) values[i] = make(words[i]);
+    });
+  }
+
+  // `make` turns the words of one block into as many elements.
   template <typename T, typename Word, typename Make>
   void Fill(const py::buffer& seeds, uint64_t draw, const py::buffer& out, Make make) const {
     constexpr size_t kWords = 32 / sizeof(Word);
@@ -192,20 +233,22 @@ class CounterDraws {
     if (keys.size == 0 || values.size % keys.size) Refuse();
     const size_t each = values.size / keys.size, blocks = (each + kWords - 1) / kWords;
     InChunks(keys.size * blocks, kChunk / kWords, [&](size_t begin, size_t end) {
-      size_t row = begin / blocks, block = begin % blocks;
-      for (size_t at = begin; at < end; ++at) {
-        const std::array<uint64_t, 4> bits = Philox(keys.data[row], draw, block);
-        T spare[kWords], *target = values.data + row * each + block * kWords;
-        const size_t left = each - block * kWords;
-        T* made = left < kWords ? spare : target;
+      // With the words of many blocks made first, the processor overlaps the work on several.
+      Word words[kTile * kWords];
+      for (size_t at = begin; at < end;) {
+        const size_t row = at / blocks, first = at % blocks;
+        const size_t tile = std::min({kTile, blocks - first, end - at});
+        for (size_t i = 0; i < tile; ++i) {
+          const std::array<uint64_t, 4> bits = Philox(keys.data[row], draw, first + i);
 #pragma GCC unroll 4
-        for (size_t i = 0; i < kWords; i += 2) {
-          const auto pair = kWords == 4 ? make(Word(bits[i]), Word(bits[i + 1]))
-                                        : make(Word(bits[i / 2]), Word(bits[i / 2] >> 32));
-          made[i] = pair.first, made[i + 1] = pair.second;
+          for (size_t j = 0; j < 4; ++j) std::memcpy(words + i * kWords + j * kWords / 4, &bits[j], 8);
         }
-        if (left < kWords) std::copy_n(spare, left, target);
-        if (++block == blocks) block = 0, ++row;
+        T* target = values.data + row * each + first * kWords;
+        const size_t count = std::min(tile * kWords, each - first * kWords);
+        T made[kTile * kWords];
+        for (size_t i = 0; i < count; i += kWords) make(words + i, made + i);
+        std::copy_n(made, count, target);
+        at += tile;
       }
     });
   }

@@ -7,7 +7,6 @@ Each function here returns None for arguments that are unusual or invalid. Torch
 makes the draw, or raises its own error.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch2jax import _native
 from torch2jax._torch import torch_private
 from torch2jax._torch.seeding import Stream
-from torch2jax._torch.tensors import has_memory, unwrap
+from torch2jax._torch.tensors import has_memory, is_plain, unwrap
 from torch2jax._torch.torch_private import RandomCall
 
 _KERNELS = _native.CounterDraws(torch_private.TORCH_LIBRARY)
@@ -41,8 +40,11 @@ def draw(call: RandomCall, stream: Stream, rows_of: RowsOf) -> torch.Tensor | No
         return None
     arguments = [value for name, value in call.arguments.items() if name != "generator"]
     values = operator(stream, rows_of, *arguments)
-    stream.count += values is not None
-    return values
+    if values is None:
+        return None
+    stream.count += 1
+    with torch_private.plain_draws():
+        return torch.from_numpy(values)
 
 
 def result_dtype(call: RandomCall) -> torch.dtype:
@@ -54,20 +56,25 @@ def result_dtype(call: RandomCall) -> torch.dtype:
 
 def _run(
     kernel: Callable[..., object], stream: Stream, shape: torch.Size, dtype: Any, *arguments: object
-) -> torch.Tensor:
+) -> np.ndarray:
     values = np.empty((len(stream.seeds), *shape), dtype)
     kernel(stream.seeds, stream.count, values, *arguments)
+    return values
+
+
+def _as_array(rows: torch.Tensor) -> np.ndarray:
     with torch_private.plain_draws():
-        return torch.from_numpy(values)
+        return (rows.float() if rows.itemsize < 4 else rows).numpy()
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in _FLOATS and tensor.is_cpu and has_memory(unwrap(tensor))
+    plain = unwrap(tensor)
+    return plain.dtype in _FLOATS and plain.is_cpu and (is_plain(plain) or has_memory(plain))
 
 
 def _uniform(
     stream: Stream, _: RowsOf, like: torch.Tensor, low: float = 0.0, high: float = 1.0
-) -> torch.Tensor | None:
+) -> np.ndarray | None:
     if like.dtype not in _FLOATS:
         return None
     is_unit = (low, high) == (0, 1)
@@ -78,34 +85,39 @@ def _uniform(
     values = _run(_KERNELS.uniform, stream, like.shape, _FLOATS[like.dtype], low, high)
     if like.itemsize < 4:  # Rounding to the nearest would sometimes give 1.
         step = torch.finfo(like.dtype).eps / 2
-        with torch_private.plain_draws():
-            values.div_(step).floor_().mul_(step)
+        return np.floor(values / step) * step
     return values
 
 
 def _fill_normal(
     stream: Stream, _: RowsOf, like: torch.Tensor, mean: float = 0.0, std: float = 1.0
-) -> torch.Tensor | None:
+) -> np.ndarray | None:
     if like.dtype not in _FLOATS or not std >= 0:
         return None
     return _run(_KERNELS.normal, stream, like.shape, _FLOATS[like.dtype], mean, std)
 
 
-def _normal(stream: Stream, rows_of: RowsOf, mean: Any, std: Any = 1.0) -> torch.Tensor | None:
+def _normal(stream: Stream, rows_of: RowsOf, mean: Any, std: Any = 1.0) -> np.ndarray | None:
     tensors = [x for x in (mean, std) if isinstance(x, torch.Tensor)]
     if not all(_has_values(x) and x.dtype == tensors[0].dtype for x in tensors):
         return None
     like = torch.broadcast_tensors(*tensors)[0]
-    mean, std = (rows_of(x.expand_as(like)) if torch.is_tensor(x) else x for x in (mean, std))
-    noise = _run(_KERNELS.normal, stream, like.shape, _FLOATS[like.dtype], 0.0, 1.0)
-    with torch_private.plain_draws():
-        is_valid = (std >= 0).all() if torch.is_tensor(std) else std >= 0
-        return noise.mul_(std).add_(mean) if is_valid else None
+    mean, std = (
+        _as_array(rows_of(x.expand_as(like))) if isinstance(x, torch.Tensor) else x
+        for x in (mean, std)
+    )
+    if not np.min(std, initial=0) >= 0:
+        return None
+    values = _run(_KERNELS.normal, stream, like.shape, _FLOATS[like.dtype], 0.0, 1.0)
+    with np.errstate(all="ignore"):  # Torch does not warn of an infinite result.
+        values *= std
+        values += mean
+    return values
 
 
 def _exponential(
     stream: Stream, _: RowsOf, like: torch.Tensor, rate: float = 1.0
-) -> torch.Tensor | None:
+) -> np.ndarray | None:
     if like.dtype not in _FLOATS or not rate > 0:
         return None
     return _run(_KERNELS.exponential, stream, like.shape, _FLOATS[like.dtype], rate)
@@ -113,7 +125,7 @@ def _exponential(
 
 def _bernoulli(
     stream: Stream, rows_of: RowsOf, like: torch.Tensor, p: Any = 0.5
-) -> torch.Tensor | None:
+) -> np.ndarray | None:
     if not (like.dtype in _FLOATS or like.dtype in _INTEGERS or like.dtype == torch.bool):
         return None
     if not isinstance(p, torch.Tensor):
@@ -121,13 +133,14 @@ def _bernoulli(
         return _run(_KERNELS.bernoulli, stream, like.shape, np.uint8, p) if 0 <= p <= 1 else None
     if not _has_values(p):
         return None
-    chances = rows_of(p.expand(like.shape))
-    uniform = _run(_KERNELS.uniform, stream, like.shape, _FLOATS[p.dtype], 0.0, 1.0)
-    with torch_private.plain_draws():
-        return uniform < chances if ((chances >= 0) & (chances <= 1)).all() else None
+    chances = _as_array(rows_of(p.expand(like.shape)))
+    if not (chances.min(initial=0) >= 0 and chances.max(initial=0) <= 1):
+        return None
+    uniform = _run(_KERNELS.uniform, stream, like.shape, chances.dtype, 0.0, 1.0)
+    return (uniform < chances).view(np.uint8)
 
 
-def _integers(stream: Stream, _: RowsOf, like: torch.Tensor, *bounds: Any) -> torch.Tensor | None:
+def _integers(stream: Stream, _: RowsOf, like: torch.Tensor, *bounds: Any) -> np.ndarray | None:
     if not bounds or bounds[-1] is None:
         return None
     low, high = (0, *bounds)[-2:]
@@ -145,23 +158,20 @@ def _integers(stream: Stream, _: RowsOf, like: torch.Tensor, *bounds: Any) -> to
 
 def _multinomial(
     stream: Stream, rows_of: RowsOf, weights: torch.Tensor, count: int, replacement: bool = False
-) -> torch.Tensor | None:
+) -> np.ndarray | None:
     if not (_has_values(weights) and weights.dim() in (1, 2) and weights.numel()):
         return None
     *distributions, categories = weights.shape
     if count <= 0 or (count > categories and not replacement):
         return None
-    rows = rows_of(weights)
-    samples = np.empty((len(stream.seeds), math.prod(distributions), count), np.int64)
-    with torch_private.plain_draws():
-        table = (rows.float() if rows.itemsize < 4 else rows).numpy()
-        table = table.reshape(len(samples), -1, categories)
-        if not _KERNELS.multinomial(stream.seeds, stream.count, samples, table, replacement):
-            return None
-        return torch.from_numpy(samples.reshape(len(samples), *distributions, count))
+    table = _as_array(rows_of(weights)).reshape(len(stream.seeds), -1, categories)
+    samples = np.empty((*table.shape[:2], count), np.int64)
+    if not _KERNELS.multinomial(stream.seeds, stream.count, samples, table, replacement):
+        return None
+    return samples.reshape(len(samples), *distributions, count)
 
 
-_OPERATORS: dict[str, Callable[..., torch.Tensor | None]] = {
+_OPERATORS: dict[str, Callable[..., np.ndarray | None]] = {
     "uniform_": _uniform,
     "normal_": _fill_normal,
     "normal": _normal,

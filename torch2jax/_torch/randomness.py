@@ -418,7 +418,7 @@ class Draws:
 
 def _as_one_row(tensor: torch.Tensor) -> torch.Tensor:
     with torch_private.plain_draws():
-        return unwrap(tensor).detach()[None].clone(memory_format=torch.contiguous_format)
+        return unwrap(tensor).detach().unsqueeze(0).clone(memory_format=torch.contiguous_format)
 
 
 def _are_same(first: torch.Generator, second: torch.Generator) -> bool:
