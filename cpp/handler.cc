@@ -190,8 +190,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("stamps", Stamps);
   module.def("checksum", Checksum);
   module.def("dot_and_norm", DotAndNorm);
-  module.def("watch_refusals", Refusals::Watch);
-  module.def("refusals", [] { return Refusals::count; });
+  py::class_<RefusalWatch>(module, "RefusalWatch")
+      .def(py::init<>())
+      .def_static("set_message", &RefusalWatch::SetMessage)
+      .def("saw_refusal", &RefusalWatch::SawRefusal)
+      .def("close", &RefusalWatch::Close);
   module.def("threads_started", ThreadsStarted);
   module.def("refuse_calls", [] { Admission::closed_by = PyThread_get_thread_ident(); });
   module.def("seconds_idle", Admission::SecondsIdle);

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <optional>
 #include <vector>
 
 #include "buffers.h"
@@ -65,7 +66,9 @@ class NativePath {
   }
 
  private:
-  enum { kCall, kLeaves, kIsOneTensor, kConform, kWeights, kCopiedBytes, kEnterLock, kExitLock };
+  enum {
+    kCall, kLeaves, kIsOneTensor, kConform, kWeights, kIsModule, kCopiedBytes, kEnterLock, kExitLock
+  };
 
   static py::handle Field(PyObject* plan, int index) { return PyTuple_GET_ITEM(plan, index); }
 
@@ -78,17 +81,19 @@ class NativePath {
       Invoke(make_read_only_, input);
       shared.push_back(Checked(PyWeakref_NewRef(Invoke(storage_of_, input).ptr(), nullptr)));
     }
-    const uint64_t refusals = Refusals::count;
+    std::optional<RefusalWatch> watch;
+    if (!shared.empty() || Field(plan, kIsModule).ptr() == Py_True) watch.emplace();
+    const auto saw_refusal = [&watch] { return watch && watch->SawRefusal(); };
     py::object returned;
     try {
       returned = InvokeWithAll(Field(plan, kCall), inputs);
     } catch (py::error_already_set& error) {
-      const py::bool_ was_refused = Refusals::count != refusals;
+      const py::bool_ was_refused = saw_refusal();
       if (needs_general_way_(WithTraceback(error), was_refused).ptr() == Py_True) return false;
       throw;
     }
     const size_t weights = PyLong_AsSize_t(Field(plan, kWeights).ptr());
-    if (Refusals::count != refusals || buffers.AnyChanged(inputs, weights, copied_bytes)) return false;
+    if (saw_refusal() || buffers.AnyChanged(inputs, weights, copied_bytes)) return false;
     if (Field(plan, kIsOneTensor).ptr() == Py_True && buffers.TryWrite(0, returned)) return true;
     const py::list results = Invoke(Field(plan, kLeaves), returned);
     for (size_t i = 0; i < buffers.OutputCount(); ++i) {

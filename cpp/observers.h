@@ -78,33 +78,49 @@ inline std::pair<double, double> DotAndNorm(uintptr_t address, uintptr_t weights
   return {dot, std::sqrt(squares)};
 }
 
-// Counts the RuntimeErrors with a given message, which is how torch refuses a write to read-only
+// Notices a RuntimeError with a given message, which is how torch refuses a write to read-only
 // memory. The user's code may catch that error and go on down another branch. Torch has no hook for
-// it, and a trace function would slow all Python code, so this chains the class's initializer.
-class Refusals {
+// it, and a trace function would slow all Python code. So the class's initializer is chained while
+// any watch is open, which is only while a call has lent such memory. All of this needs the GIL.
+class RefusalWatch {
  public:
-  static void Watch(const std::string& message) {
-    message_ = new std::string(message);
-    auto* type = reinterpret_cast<PyTypeObject*>(PyExc_RuntimeError);
-    initialize_ = type->tp_init;
-    type->tp_init = Initialize;
-    type->tp_vectorcall = nullptr;  // From Python 3.13, a shortcut that would skip `tp_init`.
+  static void SetMessage(const std::string& message) { message_ = new std::string(message); }
+
+  RefusalWatch() {
+    if (open_++ > 0) return;
+    // From Python 3.13, `tp_vectorcall` is a shortcut that would skip `tp_init`.
+    shortcut_ = std::exchange(Type()->tp_vectorcall, nullptr);
+    initialize_ = std::exchange(Type()->tp_init, Initialize);
+  }
+  RefusalWatch(const RefusalWatch&) = delete;
+  ~RefusalWatch() { Close(); }
+
+  void Close() {
+    if (!std::exchange(is_open_, false) || --open_ > 0) return;
+    Type()->tp_vectorcall = shortcut_;
+    Type()->tp_init = initialize_;
   }
 
-  static inline uint64_t count = 0;
+  bool SawRefusal() const { return refusals_ != refusals_before_; }
 
  private:
+  static PyTypeObject* Type() { return reinterpret_cast<PyTypeObject*>(PyExc_RuntimeError); }
+
   static int Initialize(PyObject* error, PyObject* args, PyObject* keywords) {
     if (PyTuple_GET_SIZE(args) == 1 && PyUnicode_Check(PyTuple_GET_ITEM(args, 0))) {
       const char* text = PyUnicode_AsUTF8(PyTuple_GET_ITEM(args, 0));
       if (text == nullptr) PyErr_Clear();
-      count += text && std::strstr(text, message_->c_str());
+      refusals_ += text && std::strstr(text, message_->c_str());
     }
     return initialize_(error, args, keywords);
   }
 
   static inline const std::string* message_ = nullptr;
   static inline initproc initialize_ = nullptr;
+  static inline vectorcallfunc shortcut_ = nullptr;
+  static inline uint64_t open_ = 0, refusals_ = 0;
+  const uint64_t refusals_before_ = refusals_;
+  bool is_open_ = true;
 };
 
 // A number that grows whenever a thread starts to run Python, even if that thread has ended since.

@@ -54,6 +54,7 @@ class UserFunction(Program):
         self.caller, self.options, self.inputs = caller, options, inputs
         self.widened, self.seeded, self.x64 = widened, seeded, x64
         self.name, self.weights = caller.target.name, caller.target.weight_count
+        self.is_module = caller.target.is_module
         self._state = frozenset(filter(caller.target.flows, range(self.weights)))
         self.source: object = caller.target.source
         self.traits = FunctionTraits()

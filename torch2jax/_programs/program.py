@@ -74,6 +74,7 @@ class RootFunction(Protocol):
     traits: FunctionTraits
     inputs: tuple[Spec, ...]  # Every derived program's operands begin with these.
     weights: int  # How many leading operands are a module's weights.
+    is_module: bool  # Whether it runs a twin, which gets the module's tensors read-only.
     seeded: bool  # Whether the last operand is a key.
     captured: CapturedState
     updated_inputs: frozenset[int]  # The state whose new value is a result.

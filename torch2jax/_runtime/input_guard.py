@@ -19,6 +19,7 @@ class InputGuard:
     """The inputs of one attempt. A small one on the CPU is a copy, and any other is read-only."""
 
     _succeeded = False
+    _refusals: read_only.RefusalWatch | None = None  # Set where the function gets read-only memory.
     _versions: list[int] | None = None  # Set where the inputs are `revealing_copy`s.
 
     def __init__(self, program: Program, attempt: Attempt, buffers: Buffers) -> None:
@@ -32,7 +33,8 @@ class InputGuard:
         skipped = self._program.inputs_in_graph if attempt.plan.expects_graph else 0
         self.inputs = inputs = self._buffers.inputs(limit, skipped)
         large = self._buffers.uncopied(limit, skipped)
-        self._refusals = read_only.refusals()
+        if large or self._program.function.is_module:
+            self._refusals = read_only.RefusalWatch()
         is_revealing = attempt.plan.first_run or attempt.plan.seeks_writes
         if not (large or is_revealing):
             return
@@ -56,7 +58,7 @@ class InputGuard:
     def check_writes(self) -> None:
         """The one place where writes to inputs are found. It raises if one spoils the attempt."""
         program, attempt = self._program, self._attempt
-        if read_only.refusals() != self._refusals and not attempt.plan.seeks_writes:
+        if self._refusals and self._refusals.saw_refusal() and not attempt.plan.seeks_writes:
             raise WriteRefused("writes to a tensor that is read-only")
         # A write to a copy does harm only if the copy is a weight's, or if rows or derivatives
         # read it again.
@@ -95,6 +97,8 @@ class InputGuard:
 
     def release(self) -> None:
         """Make sure that nothing points into XLA's buffers, however the attempt ended."""
+        if self._refusals:
+            self._refusals.close()
         if not self._succeeded:
             self._drop_tensors()
         if self._shared:

@@ -27,6 +27,7 @@ class NativeCall(NamedTuple):
     is_one_tensor: bool
     conform: Callable[[int, object], torch.Tensor]  # For a result that it cannot copy as it is.
     weights: int  # How many of the operands a write to must not go unnoticed.
+    is_module: bool  # Whether it may get read-only tensors other than its operands.
     copied_bytes: int  # Larger operands are shared, read-only.
     enter_lock: Callable[[], object]
     exit_lock: Callable[[], object]
@@ -51,7 +52,7 @@ def native_call_for(program: Program) -> NativeCall | None:
         return program.conform(index, result, Device.torch_device).detach()
 
     locks = thread_state.locks_for(program.options.lock)
-    rest = conform, program.weights, limit, *_lock_methods(locks)
+    rest = conform, program.weights, program.is_module, limit, *_lock_methods(locks)
     is_direct = caller.is_positional and not (caller.target.is_module or caller.statics.is_pinned)
     prepares = program.widened or traits.needs_grad_inputs or shared & program.cloned_inputs()
     if is_direct and not (prepares or caller.uses_sparse):

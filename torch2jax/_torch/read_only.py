@@ -13,10 +13,10 @@ from torch2jax import _native
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory
 
-_native.watch_refusals(torch_private.WRITE_REFUSED)
+# Until it is closed, it sees each write that torch refuses, whether or not code catches the error.
+RefusalWatch = _native.RefusalWatch
+RefusalWatch.set_message(torch_private.WRITE_REFUSED)
 
-# How many writes torch has refused in this process, whether or not some code caught the error.
-refusals = _native.refusals
 mark = torch_private.make_read_only
 
 # Lent memory cannot grow, which torch finds before it finds that the memory is read-only.
