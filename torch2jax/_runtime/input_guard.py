@@ -12,7 +12,7 @@ from torch2jax._programs.program import Nodes, Program
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import read_only, torch_private
-from torch2jax._torch.tensors import StorageRef, unwrap, watch_storage
+from torch2jax._torch.tensors import StorageRef, has_memory, unwrap, watch_storage
 
 
 class InputGuard:
@@ -134,18 +134,18 @@ def move_all_kept(watched: Mapping[int, StorageRef], nodes: Nodes = ()) -> list[
 
 def _move_tensors(storages: list[torch.UntypedStorage], nodes: Nodes) -> None:
     """Where torch cannot re-point a storage, re-point each tensor on it that Python can reach."""
-    saved = [unwrap(tensor) for node in nodes for tensor in torch_private.saved_tensors(node)]
     gc.collect()
     copies = {storage: storage.clone() for storage in storages}
-    pending = [*saved, *gc.get_objects()]
+    pending = gc.get_objects()
+    pending += [tensor for node in nodes for tensor in torch_private.saved_tensors(node)]
     for found in pending:
-        if type(found) in (torch.Tensor, torch.nn.Parameter) and found.layout == torch.strided:
-            try:
-                copy = copies.get(found.untyped_storage())
-            except RuntimeError:  # A wrapper of `torch.func` has no storage.
-                continue
-            if copy is not None:
-                pending.append(torch_private.base_of(found))  # Maybe only this view holds it.
+        if type(found) in (torch.Tensor, torch.nn.Parameter):
+            # Maybe only this tensor holds its base, or what it wraps for `torch.func`.
+            pending.append(torch_private.base_of(found))
+            if unwrap(found) is not found:
+                pending.append(unwrap(found))
+            elif has_memory(found) and found.untyped_storage() in copies:
+                copy = copies[found.untyped_storage()]
                 moved = torch.empty(0, dtype=found.dtype, device=found.device)
                 moved.set_(copy, found.storage_offset(), found.shape, found.stride())
                 found.data = moved.conj() if found.is_conj() else moved
