@@ -15,6 +15,7 @@ from torch2jax._calling.layouts import (
     TorchLayout,
 )
 from torch2jax._calling.records import Origin
+from torch2jax._calling.static_values import StaticValue
 
 __all__ = [
     "AttributeLayout",
@@ -25,6 +26,7 @@ __all__ = [
     "Part",
     "Place",
     "Report",
+    "StaticValue",
     "TorchLayout",
     "rebuild_architecture",
 ]

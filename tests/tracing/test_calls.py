@@ -269,7 +269,7 @@ def test_bad_arguments_are_refused(argument, error, message):
 
 
 def test_a_result_that_is_no_tensor_is_named():
-    f = torch2jax(lambda x: {"loss": x, "info": types.SimpleNamespace()})
+    f = torch2jax(lambda x: {"loss": x, "info": types.SimpleNamespace(x=x)})
     with pytest.raises(RuntimeError, match=r"output\['info'\] is of type SimpleNamespace"):
         f(jnp.ones(2))
 

@@ -55,6 +55,8 @@ def check(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not isinstance(f, Wrapper):
         raise TypeError("check takes the function that torch2jax or wrap_module returned.")
     call = f._flatten(*args, **kwargs)
+    if f._examples.subclasses:
+        call = f._examples.with_classes(call)
     if any(isinstance(operand, jax.core.Tracer) for operand in call.operands):
         raise RuntimeError("check needs concrete arguments. Call it outside jit, grad and vmap.")
     # A signature of its own, so that the report does not depend on what earlier calls have taught.

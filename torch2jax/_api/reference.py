@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import torch
 
-from torch2jax._calling import trees
+from torch2jax._calling import special_arrays, trees
 from torch2jax._calling.user_function import UserFunction, with_grad
 from torch2jax._modules.module_target import ModuleTarget, bound
 from torch2jax._modules.places import place_of
@@ -18,6 +18,7 @@ from torch2jax._objects import kinds
 from torch2jax._objects.backup import Backup
 from torch2jax._programs.program import Tensors
 from torch2jax._torch import torch_private
+from torch2jax._torch.tensors import has_memory
 from torch2jax._tracing.arguments import Call
 
 
@@ -59,12 +60,10 @@ def called(
         )
         with torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False):
             result = code(*args, **kwargs)
-        state = [
-            torch.as_tensor(table[key]).clone()
-            for _, table, key in (
-                place_of(source, target.weights[i].name) for i in function.updated
-            )  # type: ignore[arg-type, attr-defined]
-        ]
+        state = []
+        for index in function.updated:
+            _, table, key = place_of(source, target.weights[index].name)  # type: ignore[arg-type, attr-defined]
+            state.append(torch.as_tensor(table[key]).clone())
         yield [*function.expected.leaves(result, device), *state], leaves
 
 
@@ -99,6 +98,8 @@ def _with_tensors(tree: Any, tensors: Iterator[torch.Tensor]) -> Any:
         return next(tensors)
     if isinstance(tree, trees.Static):
         return tree.value
+    if isinstance(tree, trees.Opened) and isinstance(tree.container, torch.Tensor):
+        return _like_the_users(tree.container, [next(tensors) for _ in jax.tree.leaves(tree)])
     if isinstance(tree, trees.Opened) and kinds.is_plain_class(type(tree.container)):
         rebuilt = copy.copy(tree.container)
         for key, child in tree.children:
@@ -113,3 +114,15 @@ def _with_tensors(tree: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return jax.tree.map(
         lambda child: _with_tensors(child, tensors), tree, is_leaf=lambda x: x is not tree
     )
+
+
+def _like_the_users(given: torch.Tensor, parts: Tensors) -> torch.Tensor:
+    """A copy of a tensor of a subclass, made by its own class and not by the bridge's layout."""
+    if not has_memory(given):
+        return given.detach().clone()
+    own = copy.copy(given)
+    vars(own).update(special_arrays.copied(vars(given)))
+    with torch_private.without_overrides():
+        own.requires_grad_(False).data = torch.empty_like(parts[0])
+        own.copy_(parts[0])
+    return own

@@ -41,6 +41,8 @@ class Wrapper:
     def _run(self, call: Call) -> Outcome:
         if lowering.inside_call():
             raise _errors.BridgeError(f"{self._target.name}: {_errors.NESTED_CALL}")
+        if self._examples.subclasses:
+            call = self._examples.with_classes(call)
         if self._options.out_specs is not None and (found := per_shard.placement(call.operands)):
             return self._run_per_shard(call, *found)
         return self._run_whole(call)

@@ -97,8 +97,12 @@ def adopt(kind: type) -> bool:
 
 
 def _keeps_its_class(kind: type) -> bool:
-    """Results that are mappings or dataclasses become records, and Python's types are not ours."""
-    if issubclass(kind, Mapping) or dataclasses.is_dataclass(kind):
+    """Results that are dicts or dataclasses become records, and Python's types are not ours.
+
+    A dataclass with a `__getattr__` may keep its fields anywhere, so only torch can take it apart.
+    """
+    is_plain_dataclass = dataclasses.is_dataclass(kind) and not hasattr(kind, "__getattr__")
+    if issubclass(kind, dict) or is_plain_dataclass:
         return False
     package = kind.__module__.partition(".")[0]
     return package == "__main__" or package not in {"torch", *sys.stdlib_module_names}

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,15 +12,18 @@ import numpy as np
 import torch
 
 from torch2jax._calling import sparse
+from torch2jax._calling.static_values import are_equal
 from torch2jax._objects import kinds, structure
 from torch2jax._objects.kinds import ITEMS, Contents
 from torch2jax._objects.structure import Structure
-from torch2jax._torch import torch_private
+from torch2jax._torch import signals, torch_private
 
 Children = list[tuple[Hashable, object]]  # Each with the key that names it in a path.
 
 # The attribute in which a rebuilt container keeps `Notes`.
 NOTES = "_torch2jax_notes"
+
+_ARRAYS = jax.Array | np.ndarray | np.generic | torch.Tensor
 
 
 class Layout(Hashable, Protocol):
@@ -33,11 +37,11 @@ class Layout(Hashable, Protocol):
 
 def fields(value: object) -> dict[str, object]:
     """The contents of a mapping or a dataclass; nothing for any other value."""
-    # A field may be called `keys` or `items`, so neither method can be used.
+    # A field may be called `keys` or `items`, so neither method can be taken from the instance.
     if isinstance(value, dict) and dataclasses.is_dataclass(value):
         return {name: dict.__getitem__(value, name) for name in value}
     if isinstance(value, Mapping):
-        return {name: value[name] for name in value}
+        return {name: value[name] for name in type(value).keys(value)}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
@@ -113,19 +117,86 @@ def by_fields(container: object, with_attributes: bool = False) -> tuple[Childre
 # Classes in torch's registry
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class TorchLayout:
+    """Some containers are batches: their `batch_size` is how the shapes of all their leaves begin.
+
+    `vmap` and `scan` add and remove leading axes, and expect the structure to stay the same. So a
+    batch's structure has its `feature_axes`, the number of its first leaf's axes that follow the
+    batch's, and its size is read off the leaves when it is built.
+    """
+
     kind: type
-    context: object = dataclasses.field(hash=False)  # Often a list.
+    context: Any
+    feature_axes: int | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.kind)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is TorchLayout and are_equal(self._compared(), other._compared())
+
+    def _compared(self) -> tuple[object, ...]:
+        if self.feature_axes is None or type(self.context) is not dict:
+            return self.kind, self.feature_axes, self.context
+        return self.kind, self.feature_axes, self.context | {"batch_size": None}
 
     def build(self, children: Sequence[object]) -> object:
-        return torch_private.PYTREE_NODES[self.kind].unflatten_fn(children, self.context)
+        leaves = _leaves(children)
+        if all(isinstance(leaf, _ARRAYS) for leaf in leaves):
+            return self._unflatten(children, leaves)
+        with signals.suppress_errors():
+            if type(rebuilt := self._unflatten(children, leaves)) is self.kind:
+                return rebuilt
+        # JAX fills containers with axes, `None` and bare objects, which the class need not accept.
+        # It only flattens those again, so an empty instance that remembers them will do.
+        blank: object = object.__new__(self.kind)
+        kinds.attributes(blank)[NOTES] = self, children
+        return blank
+
+    def _unflatten(self, children: Sequence[object], leaves: Sequence[Any]) -> object:
+        # A class may write to its context while it is rebuilt.
+        context = dict(self.context) if type(self.context) is dict else self.context
+        rebuilt = torch_private.PYTREE_NODES[self.kind].unflatten_fn(children, context)
+        if self.feature_axes is None or not leaves:
+            return rebuilt
+        with signals.suppress_errors():  # The leaves have no shapes, or none that begin alike.
+            shape = leaves[0].shape
+            size = tuple(shape[: max(len(shape) - self.feature_axes, 0)])
+            if rebuilt.batch_size != size:
+                rebuilt.batch_size = size
+        if _feature_axes(rebuilt, children) != self.feature_axes:
+            kinds.attributes(rebuilt)[NOTES] = self, None
+        return rebuilt
+
+
+def _leaves(children: Sequence[object]) -> list[Any]:
+    return jax.tree.leaves(children, is_leaf=lambda child: child is None)
 
 
 def by_torchs_registry(container: object) -> tuple[Children, Layout]:
-    values, context = torch_private.PYTREE_NODES[type(container)].flatten_fn(container)
-    children: Children = [(jax.tree_util.SequenceKey(i), value) for i, value in enumerate(values)]
-    return children, TorchLayout(type(container), context)
+    kind = type(container)
+    noted, values = (kind.__dictoffset__ and kinds.attributes(container).get(NOTES)) or (None, None)
+    layout: Any = noted
+    if values is None:
+        values, context = torch_private.PYTREE_NODES[kind].flatten_fn(container)
+        axes = noted.feature_axes if noted else _feature_axes(container, values)
+        is_batch = axes is not None and type(context) is dict
+        if is_batch and isinstance(container, Mapping) and not _leaves(values):
+            # No leaf tells the size of an empty batch, so that is part of its structure.
+            context, axes = context | {"size": container.batch_size}, None  # type: ignore[attr-defined]
+        layout = TorchLayout(kind, context, axes)
+    return [(jax.tree_util.SequenceKey(i), value) for i, value in enumerate(values)], layout
+
+
+def _feature_axes(container: Any, children: Sequence[object]) -> int | None:
+    if not hasattr(type(container), "batch_size") or type(container.batch_size) is not torch.Size:
+        return None
+    leaves = _leaves(children)
+    if not leaves:
+        return 0
+    shape = getattr(leaves[0], "shape", None)
+    return None if shape is None else len(shape) - len(container.batch_size)
 
 
 # Registered classes, taken apart by their attributes
@@ -187,15 +258,7 @@ class AttributeLayout:
             for place, leaf in zip(self.places, children, strict=True)
         }
         built: dict[int, object] = {}
-
-        def resolve(entry: Any) -> object:
-            if not isinstance(entry, int):
-                return leaves[entry] if isinstance(entry, Place) else entry.value
-            if entry not in built:
-                cls, entries = self.parts[entry]
-                built[entry] = _kind(cls).blank(cls, dict(entries), resolve)
-            return built[entry]
-
+        resolve = functools.partial(self._resolve, leaves, built)
         for index, part in reversed(list(enumerate(self.parts))):
             held = {name: tuple(map(resolve, entries)) for name, entries in part.entries}
             _kind(part.kind).fill(resolve(index), held)
@@ -211,6 +274,16 @@ class AttributeLayout:
             kinds.attributes(built[0])[NOTES] = notes
         return built[0]
 
+    def _resolve(self, leaves: dict[Place, object], built: dict[int, object], entry: Any) -> object:
+        """A recursive closure would be a cycle, and keep the leaves until the next collection."""
+        if not isinstance(entry, int):
+            return leaves[entry] if isinstance(entry, Place) else entry.value
+        if entry not in built:
+            cls, entries = self.parts[entry]
+            resolve = functools.partial(self._resolve, leaves, built)
+            built[entry] = _kind(cls).blank(cls, dict(entries), resolve)
+        return built[entry]
+
 
 def _kind(cls: type) -> kinds.Kind:
     kind = kinds.kind_of_class(cls)
@@ -224,7 +297,7 @@ def _as_number(leaf: object) -> object:
 
 def _is_leaf(value: object) -> bool:
     """An array of any kind, a description of one, or the bare object that JAX uses for one."""
-    arrays = jax.Array | np.ndarray | np.generic | torch.Tensor | jax.ShapeDtypeStruct
+    arrays = _ARRAYS | jax.ShapeDtypeStruct
     return isinstance(value, arrays) or type(value) is object or sparse.is_jax_format(type(value))
 
 

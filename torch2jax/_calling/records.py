@@ -1,14 +1,15 @@
-"""Results with named fields, in types that JAX can fill with arrays."""
+"""Results with named fields or static values, in types that JAX can fill with arrays."""
 
 import collections
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, SupportsIndex
 
 import jax
 
+from torch2jax._calling.static_values import StaticValue
 from torch2jax._objects import kinds
 
 
@@ -47,6 +48,7 @@ class Record(dict[str, Any]):
 
     _absent: tuple[str, ...] = ()  # Fields that are None and, as in a `ModelOutput`, have no key.
     _origin: Origin | None = None  # Lends its properties and methods.
+    _statics: tuple[object, ...] = ()  # The values that are no leaves, such as a dtype.
 
     def __init__(
         self,
@@ -55,6 +57,9 @@ class Record(dict[str, Any]):
         kind: type | None = None,
     ) -> None:
         super().__init__(items)
+        values, self._statics = _unboxed(dict.values(self))
+        if self._statics:
+            dict.update(self, zip([*self], values, strict=True))
         self._absent = absent
         if kind is not None:
             self._origin = Origin(kind.__module__, kind.__qualname__, kind)
@@ -103,22 +108,91 @@ class Record(dict[str, Any]):
         return named_tuple(name, fields, values)
 
 
-_Fields = tuple[tuple[str, ...], tuple[str, ...], Origin | None]
+# JAX takes any object that it does not know for a leaf, and no transformation returns a leaf that
+# is no array. So a container remembers which of its values are static, and flattens them into its
+# structure, each with its position. It knows them by identity: JAX fills it with other objects too.
+_Statics = tuple[tuple[int, StaticValue], ...]
+_Children = list[tuple[Hashable, object]]
 
 
-def _flatten(record: Record) -> tuple[list[tuple[Hashable, object]], _Fields]:
-    children: list[tuple[Hashable, object]] = [
-        (jax.tree_util.DictKey(key), value) for key, value in dict.items(record)
-    ]
-    return children, (tuple(record), record._absent, record._origin)
+def _unboxed(values: Iterable[object]) -> tuple[list[object], tuple[object, ...]]:
+    """The values, with that of each `StaticValue` in its place; and those alone."""
+    values = list(values)
+    statics = tuple(value.value for value in values if type(value) is StaticValue)
+    return [value.value if type(value) is StaticValue else value for value in values], statics
+
+
+def _split(items: _Children, statics: Sequence[object]) -> tuple[_Children, _Statics]:
+    children, found = [], []
+    for position, (key, value) in enumerate(items):
+        if any(value is static for static in statics):
+            found.append((position, StaticValue(value)))
+        else:
+            children.append((key, value))
+    return children, tuple(found)
+
+
+def _joined(children: Iterable[object], statics: _Statics) -> list[object]:
+    values = list(children)
+    for position, static in statics:
+        values.insert(position, static)
+    return values
+
+
+_Fields = tuple[Any, ...]  # A record's keys, its absent fields, its origin, and then its statics.
+
+
+def _flatten(record: Record) -> tuple[_Children, _Fields]:
+    children: _Children = [(jax.tree_util.DictKey(key), value) for key, value in dict.items(record)]
+    children, statics = _split(children, record._statics) if record._statics else (children, ())
+    return children, (tuple(record), record._absent, record._origin, *statics)
 
 
 def _unflatten(fields: _Fields, children: Iterable[object]) -> Record:
-    names, absent, origin = fields
-    return Record(zip(names, children, strict=True), absent, origin.kind if origin else None)
+    names, absent, origin, *statics = fields
+    items = zip(names, _joined(children, tuple(statics)), strict=True)
+    return Record(items, absent, origin.kind if origin else None)
 
 
 jax.tree_util.register_pytree_with_keys(Record, _flatten, _unflatten)
+
+
+class StaticStr(str):
+    """A string in a result. JAX sees no leaf in it, so every transformation can return it."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        return str, (str(self),)
+
+
+jax.tree_util.register_pytree_node(
+    StaticStr, lambda text: ((), str(text)), lambda s, _: StaticStr(s)
+)
+
+
+def sequence(kind: type, values: list[object]) -> object:
+    """A list or a tuple. If it has a `StaticValue` in it, it is of a subclass that hides that."""
+    if StaticValue not in map(type, values):
+        return kind(values)
+    values, statics = _unboxed(values)
+    made = _sequence_type(kind)(values)
+    made._statics = statics
+    return made
+
+
+@functools.cache
+def _sequence_type(kind: type) -> type:
+    def flatten(made: Any) -> tuple[_Children, _Statics]:
+        return _split(
+            [(jax.tree_util.SequenceKey(i), v) for i, v in enumerate(made)], made._statics
+        )
+
+    subclass = type(kind.__name__, (kind,), {"__reduce__": lambda made: (kind, (list(made),))})
+    jax.tree_util.register_pytree_with_keys(
+        subclass, flatten, lambda statics, children: sequence(kind, _joined(children, statics))
+    )
+    return subclass
 
 
 @functools.cache

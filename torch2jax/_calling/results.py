@@ -9,8 +9,10 @@ import torch
 from jax.tree_util import PyTreeDef
 
 from torch2jax import _dtypes
-from torch2jax._calling import numbers, sparse, trees
-from torch2jax._errors import BridgeError
+from torch2jax._calling import numbers, sparse, special_arrays, trees
+from torch2jax._calling.records import StaticStr
+from torch2jax._calling.static_values import StaticValue, are_equal
+from torch2jax._errors import BridgeError, OutgrownError
 from torch2jax._objects import kinds
 from torch2jax._programs.program import replaced
 
@@ -45,12 +47,10 @@ def _number(name: str, leaf: object) -> numbers.Number:
     if isinstance(leaf, numbers.Number):
         return leaf
     kind = type(leaf).__name__
-    remedy = "Leave it out, or convert it with torch.as_tensor."
+    remedy = "Leave it out, or return the tensors in it as a list or a dict."
     if kinds.is_plain_class(type(leaf)):
-        remedy = f"If it holds tensors, call torch2jax.register_container({kind})."
-    raise BridgeError(
-        f"{name} is of type {kind}, but only tensors and numbers can cross to JAX. {remedy}"
-    )
+        remedy = f"It holds tensors, so call torch2jax.register_container({kind})."
+    raise BridgeError(f"{name} is of type {kind}, which cannot cross to JAX. {remedy}")
 
 
 class Expected:
@@ -92,20 +92,43 @@ class Expected:
         structure: PyTreeDef
         found: PyTreeDef
         leaves, structure = jax.tree.flatten(result)
-        if structure == self.structure and not self.one_tensor:
+        is_plain = not (self.one_tensor or any(map(special_arrays.is_subclass, leaves)))
+        if is_plain and are_equal(structure, self.structure):
             return leaves
         leaves, structure = jax.tree.flatten(trees.open_results(result))
         count = self.structure.num_leaves
-        if structure == self.structure or (self._loose and len(leaves) == count):
+        if are_equal(structure, self.structure) or (self._loose and len(leaves) == count):
             return leaves
         if self.declared:
             order, wanted = jax.tree.flatten(trees.plain(self.structure.unflatten(range(count))))
             leaves, found = jax.tree.flatten(trees.plain(structure.unflatten(leaves)))
-            if found == wanted:
+            if are_equal(found, wanted):
                 return replaced(leaves, tuple(order), leaves)
+        error = self._other_structure(structure)
+        # Outside `jit` the values are there, so that a new trace finds the new static values.
+        raise error if self.declared or len(leaves) != count else OutgrownError(str(error))
+
+    def _other_structure(self, structure: PyTreeDef) -> BridgeError:
+        found, traced = _static_values(structure), _static_values(self.structure)
+        for name in found:
+            if name in traced and not are_equal(found[name], traced[name]):
+                remedy = (
+                    "Under jit, only tensors and numbers may depend on values: return a number "
+                    "that stands for it, or leave it out."
+                )
+                values = repr(found[name]), repr(traced[name])
+                return mismatch(name, "the value", *values, self.declared, remedy)
         outlines = trees.outline(structure), trees.outline(self.structure)
         remedy = "JAX needs a structure that does not depend on values: always return the same one."
-        raise mismatch("output", "structure", *outlines, self.declared, remedy)
+        return mismatch("output", "structure", *outlines, self.declared, remedy)
+
+
+def _static_values(structure: PyTreeDef) -> dict[str, object]:
+    """The strings and the like in a result of this structure, by name."""
+    tree = trees.plain(structure.unflatten(range(structure.num_leaves)))
+    is_static = lambda node: isinstance(node, StaticStr | StaticValue)  # noqa: E731
+    found = jax.tree.flatten_with_path(tree, is_leaf=is_static)[0]
+    return {f"output{jax.tree_util.keystr(path)}": leaf for path, leaf in found if is_static(leaf)}
 
 
 def mismatch(

@@ -1,7 +1,7 @@
 """Makes pytrees of the arguments and results that JAX would take for single leaves."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, MappingView, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,8 +10,9 @@ import torch
 from jax.tree_util import PyTreeDef
 from torch.nn.utils.rnn import PackedSequence
 
-from torch2jax._calling import containers, layouts, sparse
-from torch2jax._calling.records import Record, named_tuple
+from torch2jax._calling import containers, layouts, numbers, records, sparse, special_arrays
+from torch2jax._calling.records import Record, StaticStr, named_tuple
+from torch2jax._calling.static_values import StaticValue
 from torch2jax._objects import kinds, structure
 from torch2jax._objects.kinds import Contents
 from torch2jax._objects.structure import Structure
@@ -29,13 +30,13 @@ class Static:
     value: object
 
 
+@dataclasses.dataclass(eq=False)
 class Opened:
-    """A mapping or a dataclass among the arguments. Unflattening rebuilds its class."""
+    """A mapping, a dataclass or a special array, taken apart. Unflattening rebuilds its class."""
 
-    def __init__(self, container: object) -> None:
-        children, layout = layouts.by_fields(container, with_attributes=True)
-        self.container, self.layout = container, _Unboxing(layout)
-        self.children = [(key, _opened_field(child, container)) for key, child in children]
+    container: Any
+    children: layouts.Children
+    layout: layouts.Layout
 
 
 class _Unboxing(NamedTuple):
@@ -71,7 +72,11 @@ def hides_arrays(leaf: object) -> bool:
         return False
     recorded = Structure([leaf], _as_arguments)
     for kind in {*map(type, recorded.values())}:
-        if issubclass(kind, _ARRAY_CLASSES) or sparse.is_jax_format(kind) or containers.adopt(kind):
+        if (
+            issubclass(kind, (*_ARRAY_CLASSES, Opened))
+            or sparse.is_jax_format(kind)
+            or containers.adopt(kind)
+        ):
             return True
     # Such as a `MappingProxyType`, which shows its values only by its own methods.
     closed = [value for value in recorded.closed.values() if kinds.is_a(value, Mapping)]
@@ -79,43 +84,71 @@ def hides_arrays(leaf: object) -> bool:
 
 
 def open_arguments(tree: T) -> T:
-    def open_leaf(leaf: object) -> object:
-        if isinstance(leaf, ARRAY_TYPES):
-            return leaf
-        containers.adopt(type(leaf))
-        if jax.tree_util.is_tree_node(type(leaf)):
-            return open_arguments(leaf)
-        return Opened(leaf) if hides_arrays(leaf) else leaf
-
-    return jax.tree.map(open_leaf, tree)
+    return jax.tree.map(_open_argument, tree, is_leaf=lambda node: type(node) is Opened)
 
 
-def open_results(tree: object) -> object:
-    return jax.tree.map(_open_result, tree, is_leaf=lambda node: isinstance(node, PackedSequence))
+def _open_argument(leaf: object) -> object:
+    if parts := special_arrays.take_apart(leaf):
+        return Opened(leaf, [(key, _open_argument(part)) for key, part in parts[0]], parts[1])
+    if isinstance(leaf, (*ARRAY_TYPES, Opened)):
+        return leaf
+    containers.adopt(type(leaf))
+    if jax.tree_util.is_tree_node(type(leaf)):
+        return open_arguments(leaf)
+    if not hides_arrays(leaf):
+        return leaf
+    children, layout = layouts.by_fields(leaf, with_attributes=True)
+    children = [(key, _opened_field(child, leaf)) for key, child in children]
+    return Opened(leaf, children, _Unboxing(layout))
 
 
-def _open_result(leaf: Any) -> object:
-    kind = type(leaf)
-    if isinstance(leaf, torch.Tensor):
-        return sparse.to_parts(leaf) if sparse.is_torch_format(leaf) else leaf
-    if isinstance(leaf, PackedSequence):  # Its constructor takes tensors only.
-        return named_tuple("PackedSequence", leaf._fields, leaf)
+def open_results(value: Any) -> object:
+    """A result as a pytree whose leaves are its tensors and numbers. All else is its structure."""
+    kind = type(value)
+    if isinstance(value, torch.Tensor):
+        if parts := special_arrays.returned_key(value):
+            return Opened(value, *parts)
+        tensor = special_arrays.without_class(value)
+        return sparse.to_parts(tensor) if sparse.is_torch_format(tensor) else tensor
+    if kind in (list, tuple):
+        return records.sequence(kind, [open_results(child) for child in value])
+    if kind is dict:
+        opened = {key: open_results(child) for key, child in value.items()}
+        return Record(opened.items()) if StaticValue in map(type, opened.values()) else opened
+    if kind is str:
+        return StaticStr(value)
+    if kind in (StaticValue, Opened):
+        return value
+    if isinstance(value, PackedSequence):  # Its constructor takes tensors only.
+        return named_tuple("PackedSequence", value._fields, value)
     if kind.__module__ == "torch.return_types":
-        return named_tuple(kind.__name__, kind.__match_args__, map(open_results, leaf))
+        return named_tuple(kind.__name__, kind.__match_args__, map(open_results, value))
     if kind is torch.Size:
-        return tuple(leaf)
+        return tuple(value)
     containers.adopt(kind)
     if jax.tree_util.is_tree_node(kind):
-        return open_results(leaf)
-    if fields := layouts.fields(leaf):
-        declared = dataclasses.fields(leaf) if dataclasses.is_dataclass(leaf) else ()
+        return jax.tree.map(open_results, value, is_leaf=lambda child: child is not value)
+    if fields := layouts.fields(value):
+        declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         absent = tuple(field.name for field in declared if field.name not in fields)
         lends_members = containers.known_to_torch(kind) or (declared and _has_properties(kind))
-        items = [(name, open_results(value)) for name, value in fields.items()]
+        items = [(name, open_results(child)) for name, child in fields.items()]
         return Record(items, absent, kind if lends_members else None)
     if containers.known_to_torch(kind):  # Such as a deque, which is not ours to register with JAX.
-        return [open_results(child) for _, child in layouts.by_torchs_registry(leaf)[0]]
-    return leaf
+        return open_results([child for _, child in layouts.by_torchs_registry(value)[0]])
+    if parts := special_arrays.take_apart(value):  # A key in `output_shapes`.
+        return Opened(value, *parts)
+    return StaticValue(value) if _is_static(value) else value
+
+
+def _is_static(leaf: object) -> bool:
+    """Whether a leaf of a result is neither data nor a holder of any."""
+    if isinstance(leaf, numbers.Number | Iterator | MappingView):
+        return False
+    is_array = (
+        hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type | str)
+    )
+    return not (is_array or Structure([leaf]).arrays())
 
 
 @kinds.per_class
@@ -129,8 +162,9 @@ def plain(tree: object) -> object:
     if isinstance(tree, list | tuple):
         return [plain(child) for child in tree]
     if isinstance(tree, Mapping):
-        return {key: plain(tree[key]) for key in tree}
-    return tree
+        return {key: plain(child) for key, child in layouts.fields(tree).items()}
+    is_static = not jax.tree_util.is_tree_node(type(tree)) and _is_static(tree)
+    return StaticValue(tree) if is_static else tree
 
 
 def outline(structure: PyTreeDef) -> str:

@@ -99,7 +99,7 @@ def wait_for_executables_that_keep(mark: object) -> None:
         return data._replace(out_pytree_def=waiting)
 
     pxla.ExecuteReplicated.__init__ = initialize_and_mark  # type: ignore[method-assign,assignment]
-    pjit._get_fastpath_data = get_waiting_fastpath_data  # type: ignore[assignment]
+    pjit._get_fastpath_data = get_waiting_fastpath_data
 
 
 class _ExecuteAndWait(pxla.ExecuteReplicated):
