@@ -12,7 +12,7 @@ from rehearsal.machine import Collective, Hardware, Machine, Memory, Stream
 from rehearsal.simulated_torch import GPUS, Engine, Kernels, TorchCuda, poison
 from torch2jax import _settings
 from torch2jax._jax import lowering
-from torch2jax._programs import checkpoints, repeats
+from torch2jax._programs import repeats
 from torch2jax._runtime.runner import Runner
 from torch2jax._torch import devices, late_overflow, torch_private
 from torch2jax._tracing import probe
@@ -107,9 +107,8 @@ class Rehearsal(Hardware):
         for module in (devices, late_overflow):
             patch.setattr(module, "torch", simulated)
         patch.setattr(late_overflow, "_pending", {})
-        # These keep a tensor for each torch device, and here all GPUs are the same one.
-        for module in (checkpoints, repeats):
-            patch.setattr(module, "_weights", module._weights.__wrapped__)
+        # This keeps a tensor for each torch device, and here all GPUs are the same one.
+        patch.setattr(repeats, "_weights", repeats._weights.__wrapped__)
         patch.setattr(lowering, "_is_cuda", lambda _: True)
         # The handler has these two for the CPU only.
         patch.setattr(_settings, "DISABLED", _settings.DISABLED | {"native_path", "worker_thread"})
