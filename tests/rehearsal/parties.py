@@ -14,7 +14,7 @@ from torch2jax import _settings
 from torch2jax._jax import lowering
 from torch2jax._programs import repeats
 from torch2jax._runtime.runner import Runner
-from torch2jax._torch import devices, late_overflow, torch_private
+from torch2jax._torch import devices, late_checks, torch_private
 from torch2jax._tracing import probe
 
 
@@ -104,9 +104,9 @@ class Rehearsal(Hardware):
         simulated = types.SimpleNamespace(**vars(torch))
         simulated.cuda, simulated.empty = cuda, cuda.empty
         simulated.device = lambda *_: torch.device("cpu")
-        for module in (devices, late_overflow):
+        for module in (devices, late_checks):
             patch.setattr(module, "torch", simulated)
-        patch.setattr(late_overflow, "_pending", {})
+        patch.setattr(late_checks, "_pending", {})
         # This keeps a tensor for each torch device, and here all GPUs are the same one.
         patch.setattr(repeats, "_weights", repeats._weights.__wrapped__)
         patch.setattr(lowering, "_is_cuda", lambda _: True)

@@ -245,6 +245,11 @@ class Kernels(TorchDispatchMode):
         super().__init__()
         self._cuda = cuda
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Or `torch.compile` would leave all code uncompiled under this mode."""
+        return True
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         is_kernel = isinstance(operator, torch._ops.OpOverload) and not operator.is_view

@@ -16,7 +16,7 @@ from rehearsal import test_torch_on_a_gpu as on_gpu
 from rehearsal import test_waits as waits
 from torch2jax._jax import convert
 from torch2jax._runtime import conditions
-from torch2jax._torch import late_overflow
+from torch2jax._torch import late_checks
 from torch2jax._torch.devices import Cuda
 from torch2jax._torch.randomness import Draws
 
@@ -54,15 +54,15 @@ REMOVALS = {
         order.test_keops_does_not_hold_the_gil_while_a_collective_waits_for_another_gpu,
     ),
     "the event follows the verdicts": (
-        (late_overflow.check_later, "stream.record_event()", "torch.cuda.past_event()"),
+        (late_checks.LateChecks.send, "stream.record_event()", "torch.cuda.past_event()"),
         waits.test_a_counter_that_overflows_fails_a_later_call,
     ),
     "verdicts are read after their event": (
-        (late_overflow.raise_what_has_arrived, "arrival.query()", "True"),
+        (late_checks.raise_what_has_arrived, "arrival.query()", "True"),
         waits.test_a_counter_that_overflows_fails_a_later_call,
     ),
     "the exit waits for the verdicts": (
-        (late_overflow.raise_the_rest, "arrival.synchronize()", "pass"),
+        (late_checks.raise_the_rest, "arrival.synchronize()", "pass"),
         waits.test_a_counter_that_overflows_in_the_last_call_is_reported_at_exit,
     ),
     "j2t waits for its copy": (

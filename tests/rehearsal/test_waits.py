@@ -16,7 +16,7 @@ from rehearsal.test_order import on_two_gpus
 from torch2jax import set_tape_limit, torch2jax, wrap_module
 from torch2jax._runtime import pairing
 from torch2jax._runtime.runner import Runner
-from torch2jax._torch import late_overflow
+from torch2jax._torch import late_checks
 
 
 def warm_waits(gpu, step):
@@ -312,7 +312,7 @@ def test_a_counter_that_overflows_fails_a_later_call(gpu):
 def test_a_counter_that_overflows_in_the_last_call_is_reported_at_exit(gpu):
     overflow_a_counter()
     with pytest.raises(RuntimeError, match=r"earlier call.*num_batches_tracked"):
-        late_overflow.raise_the_rest()
+        late_checks.raise_the_rest()
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,9 @@ from torch2jax._programs.records import FunctionTraits
 from torch2jax._programs.written_state import State
 from torch2jax._torch import randomness, read_only, thread_state, torch_private
 from torch2jax._torch.devices import Device
-from torch2jax._torch.late_overflow import Counters
+from torch2jax._torch.late_checks import LateChecks
 from torch2jax._torch.row_draws import RowDraws, noting_layouts
-from torch2jax._torch.tensors import differs, unwrap
+from torch2jax._torch.tensors import differs, has_memory, unwrap
 from torch2jax._torch.transform_watch import TransformWatch
 
 T = TypeVar("T")
@@ -140,7 +140,7 @@ class UserFunction(Program):
             draws.seed([] if is_unused else run.attempt.device.read(unwrap(key)))
         results = self.call_user_code(self.leaves, run, tensors, key)
         device = run.attempt.device.torch_device
-        late = None if run.attempt.plan.first_run else run.attempt.device.late_counters
+        late = None if run.attempt.plan.first_run else run.attempt.device.checks
         return [self.conform(i, y, device, run.leading, late) for i, y in enumerate(results)]
 
     def call_user_code(
@@ -205,9 +205,9 @@ class UserFunction(Program):
 
     def cloned_inputs(self) -> frozenset[int]:
         """The operands that the user's code gets writable copies of."""
-        if self.options.copy_inputs:
-            return frozenset(range(len(self.inputs) - self.seeded))
         traits = self.traits
+        if self.options.copy_inputs or traits.needs_addresses:
+            return frozenset(range(len(self.inputs) - self.seeded))
         if not (traits.written_inputs or traits.kept_inputs):
             return self.updated_inputs
         return traits.written_inputs | traits.kept_inputs | self.updated_inputs
@@ -237,9 +237,26 @@ class UserFunction(Program):
         if not left:
             return self.expected.leaves(result, device)
         for index in left.keys() - self.updated_inputs:
-            if has_changed(given[index], left[index]):
-                raise self.caller.target.refuse_change(index)
+            self._refuse_change(index, given[index], left[index], run)
         return [*self.expected.leaves(result, device), *(left[index] for index in self.updated)]
+
+    def _refuse_change(self, index: int, given: torch.Tensor, left: object, run: Run) -> None:
+        """A weight that is not among the results must be as it was given.
+
+        Most such copies were made only because a kernel asks for their address. To compare them
+        would make the host wait for a GPU, so there a copy that shows no write is compared later.
+        """
+        plan, checks = run.attempt.plan, run.attempt.device.checks
+        refusal = functools.partial(self.caller.target.refuse_change, index)
+        if checks and not (plan.first_run or plan.seeks_writes) and isinstance(left, torch.Tensor):
+            old, new = unwrap(given), unwrap(left)
+            if has_memory(new) and new.shape == old.shape and not torch_private.version(new):
+                with torch_private.plain_tensors():
+                    same_type = new.detach().to(old.dtype)
+                    checks.are_equal(old, same_type, lambda: f"of {self.name} {refusal()}")
+                return
+        if has_changed(given, left):
+            raise refusal()
 
     def _refuse_cut_gradient(self, left: Mapping[int, object]) -> None:
         for index, new in () if self.traits.needs_grad_inputs else left.items():
@@ -292,7 +309,7 @@ class UserFunction(Program):
         value: object,
         device: torch.device,
         leading: tuple[int, ...] = (),
-        late: Counters | None = None,
+        late: LateChecks | None = None,
     ) -> torch.Tensor:
         """A result as JAX expects it, or an error: `copy_` would broadcast and cast anything."""
         spec = self.outputs[index]
@@ -313,7 +330,7 @@ class UserFunction(Program):
                 raise mismatch(spec.name, "dtype", value.dtype, spec.dtype, declared, remedy)
             is_counter = index >= len(self.outputs) - len(self.updated_inputs) and not spec.shape
             if late is not None and is_counter and value.dtype == torch.int64:
-                late.append((f"{spec.name} of {self.name}", unwrap(value)))
+                late.fits_int32(f"{spec.name} of {self.name}", unwrap(value))
             elif complaint := _dtypes.overflow(unwrap(value), spec.dtype):
                 raise BridgeError(f"{spec.name} {complaint}")
             value = value.to(spec.dtype)

@@ -128,7 +128,8 @@ class Linear(Derived):
 
     def linear_operands(self, tensors: Tensors) -> Tensors:
         function, operands = self.function, tensors[self.token + 1 :]
-        if function.traits.writes_to_cotangents or function.options.copy_inputs:
+        traits = function.traits
+        if traits.writes_to_cotangents or traits.needs_addresses or function.options.copy_inputs:
             return [operand.clone() for operand in operands]
         return operands
 

@@ -56,6 +56,8 @@ class FunctionTraits:
     # It does so without first calling `requires_grad_()` on its inputs.
     needs_grad_inputs: bool = False
     calls_compiled_code: bool = False
+    # Whether it may ask for the address of any tensor, and so must get none that is read-only.
+    needs_addresses: bool = False
     avoids_cudnn: bool = False
     # Why `torch.func.vjp` cannot differentiate it, if it cannot.
     why_autograd: str = ""
@@ -68,6 +70,8 @@ class ProgramHistory:
     """What running one program has taught."""
 
     has_run: bool = False
+    # Whether torch refused its last call a write, and the next attempt then showed none.
+    hid_a_write: bool = False
     used_tape: bool = False  # Whether its last call found its graph on the tape.
     # The strategies that cannot work, each with the reason.
     ruled_out: dict[Strategy, str] = dataclasses.field(default_factory=dict)

@@ -86,6 +86,8 @@ def _attempt(
 
     def verify(results: Tensors) -> None:
         guard.check_writes()
+        if attempt.observed.hooks.met_compiled_code:
+            needs.verify_compiled_code(attempt)
         if draws:
             conditions.verify(program, attempt, draws, inquiry, results)
 

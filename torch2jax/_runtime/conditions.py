@@ -2,7 +2,7 @@
 
 import functools
 
-from torch2jax._errors import BridgeError
+from torch2jax._errors import BridgeError, TryAgain
 from torch2jax._programs.attempt import Attempt, Plan
 from torch2jax._programs.program import Program, Tensors
 from torch2jax._torch import entropy, patches, randomness, remedies, torch_private
@@ -26,7 +26,10 @@ class Conditions:
 
     def __init__(self, program: Program, plan: Plan, device: Device) -> None:
         function, traits, strategy = program.function, program.function.traits, plan.strategy
-        self.are_needed = not program.is_plain or function.seeded or program.finds_shapes
+        self._follows_draws = not program.is_plain or function.seeded or program.finds_shapes
+        # Until it is known to need addresses, the function gets read-only tensors.
+        self._holds_back_compiler = device.crashes_on_refusal and not traits.needs_addresses
+        self.are_needed = self._follows_draws or self._holds_back_compiler
         higher_order = program.higher_order and not strategy.by_pulls
         under_vmap = strategy.loops < len(program.rows)
         under_func = program.differentiates and not strategy.is_fallback
@@ -39,7 +42,8 @@ class Conditions:
             self._patches.append(patches.NO_CUDNN)
         self._watches_entropy = under_vmap or program.finds_shapes
         self._switch_on_remedies = None
-        if under_vmap or higher_order:
+        keyed_under_func = function.seeded and program.differentiates and not strategy.autograd
+        if under_vmap or higher_order or keyed_under_func:
             nested = under_vmap and program.differentiates and traits.takes_gradients
             self._switch_on_remedies = functools.partial(
                 remedies.switch_on,
@@ -59,7 +63,7 @@ class Conditions:
         self._refusal, self._generators = refusal, traits.generators
         self._seeded = function.seeded or program.finds_shapes
 
-    def apply(self, undo: Undo, attempt: Attempt) -> randomness.Draws:
+    def apply(self, undo: Undo, attempt: Attempt) -> randomness.Draws | None:
         """Set that state, on a thread that is neutral. Returns what follows the random draws."""
         if self._differentiates:
             # On autograd's own threads, a backward would miss this call's generator and remedies.
@@ -68,7 +72,10 @@ class Conditions:
             # Fused TorchScript has the same limits as compiled code.
             undo.append(_OPTIMIZE_SCRIPTS_AGAIN)
             _optimize_scripts(False)
-        attempt.observed.hooks.install(undo, self._is_eager, self._differentiates)
+        runs_uncompiled = self._is_eager or self._holds_back_compiler
+        attempt.observed.hooks.install(undo, runs_uncompiled, self._differentiates)
+        if not self._follows_draws:
+            return None
         for patch in self._patches:
             patch.hold(undo)
         if self._watches_entropy:
@@ -82,6 +89,12 @@ class Conditions:
             has_read = attempt.observed.has_read_entropy
             attempt.observed.has_read_entropy = lambda: has_read() or draws.alias_may_have_drawn()
         return draws
+
+    def verify_compiled_code(self, attempt: Attempt) -> None:
+        """It ran eagerly where it could have crashed. The next attempt lets it run compiled."""
+        is_held_back = self._holds_back_compiler and attempt.observed.hooks.met_compiled_code
+        if is_held_back and not self._is_eager:
+            raise TryAgain("calls code made by torch.compile")
 
 
 def verify(

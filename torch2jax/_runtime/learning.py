@@ -111,6 +111,7 @@ class StrategySearch:
         was_refused = isinstance(error, _errors.WriteRefused) or RESIZE_REFUSED in str(error)
         if was_refused and not self._seeks_writes:
             self._seeks_writes = learnt = True
+            self._known_writes = _known_writes(self._program)
         if isinstance(error, _errors.TryAgain):
             self._retries += 1
             learnt = True
@@ -163,6 +164,8 @@ class StrategySearch:
             traits.revision += known is None or len(known) != len(traits.side_effects)
         if attempt.observed.draw_layouts:
             program.function.traits.draw_layouts.update(attempt.observed.draw_layouts)
+        if self._seeks_writes or history.hid_a_write:
+            self._note_hidden_write()
         if not attempt.plan.strategy.stands_in:
             history.has_run, history.last_strategy = True, attempt.plan.strategy
         if history.used_tape != attempt.observed.used_tape:
@@ -172,6 +175,18 @@ class StrategySearch:
                 self._rule_out_failures(attempt)
             finally:  # Its warning may be raised as an error.
                 program.function.traits.revision += 1
+
+    def _note_hidden_write(self) -> None:
+        """Some kernels ask for a tensor's address, but leave a copy-on-write one to other kernels.
+
+        Such copies then show nothing, and every call would be refused and run again.
+        """
+        program, history = self._program, self._program.history
+        is_hidden = self._seeks_writes and self._known_writes == _known_writes(program)
+        if is_hidden and history.hid_a_write:  # Once may be another thread's refusal.
+            program.function.traits.needs_addresses = True
+            program.function.traits.revision += 1
+        history.hid_a_write = is_hidden
 
     def _learn_traits(self, attempt: Attempt, error: Exception | None) -> bool:
         """Returns whether it learnt something that changes how this program runs."""
@@ -188,7 +203,9 @@ class StrategySearch:
             i >= count and not program.inputs[i].is_token for i in copied
         )
         traits.takes_gradients |= attempt.observed.took_gradients
-        traits.calls_compiled_code |= attempt.observed.hooks.met_compiled_code
+        if attempt.observed.hooks.met_compiled_code:
+            traits.calls_compiled_code = True
+            traits.needs_addresses |= self._device.crashes_on_refusal
         if program.finds_shapes and error is None and program.sees_values:
             traits.draws = attempt.observed.drew
         clone_failed = torch_private.LAZY_CLONE_FAILED.search(text)
@@ -248,6 +265,11 @@ class StrategySearch:
             next((failure.line for failure in (no_vmap, no_vjp) if failure), None),
             attempt.observed.met_custom_backward,
         )
+
+
+def _known_writes(program: Program) -> object:
+    traits = program.function.traits
+    return traits.written_inputs, traits.written_constants, traits.writes_to_cotangents
 
 
 def _loops_less(strategy: Strategy, than: Strategy) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch2jax import _native
 from torch2jax._errors import BridgeError
-from torch2jax._torch import late_overflow, torch_private
+from torch2jax._torch import late_checks, torch_private
 from torch2jax._torch.device_asserts import CheckOnCpuFirst
 from torch2jax._torch.tensors import is_plain
 from torch2jax._torch.thread_state import Lock, Undo
@@ -31,8 +31,11 @@ class Device:
     copies_small_inputs = True  # See `Buffers.inputs`.
     can_be_default = False  # Whether new tensors land elsewhere, unless this is made the default.
     reads_are_costly = False  # Whether `read` makes the host wait.
-    # The counters whose range `finish` will check, or None if that must be done at once.
-    late_counters: late_overflow.Counters | None = None
+    # What `finish` will have checked later, or None where a check costs no wait.
+    checks: late_checks.LateChecks | None = None
+    # Whether compiled code crashes on a read-only tensor. On CUDA, Inductor's static launcher does
+    # not look whether `data_ptr()` has raised.
+    crashes_on_refusal = False
     # The serial in every row of the call's tape token, where the host knows it without reading.
     known_serial: int | None = None
 
@@ -82,7 +85,7 @@ class Cuda(Device):
     """A GPU. Torch stays on its default stream, because KeOps launches on the NULL stream."""
 
     copies_are_costly, reads_are_costly, can_be_default = False, True, True
-    copies_small_inputs = False
+    copies_small_inputs, crashes_on_refusal = False, True
 
     def __init__(
         self, ordinal: int, xla_stream: int | None = None, one_of_many: bool = False
@@ -108,7 +111,7 @@ class Cuda(Device):
             self._xla = torch.cuda.ExternalStream(xla_stream, ordinal)
 
     def prepare_for_lock(self) -> None:
-        late_overflow.raise_what_has_arrived()
+        late_checks.raise_what_has_arrived()
         # A collective ends only once every GPU has joined it, and the others may first need the
         # lock or the GIL. So none may be under way when the function waits for the GPU with those
         # held, as KeOps does. XLA has other streams for collectives, hence the whole device.
@@ -116,7 +119,7 @@ class Cuda(Device):
             torch.cuda.synchronize(self.ordinal)
 
     def enter(self, undo: Undo) -> None:
-        self.serials, self.late_counters = set(), []
+        self.serials, self.checks = set(), late_checks.LateChecks()
         default, callers = self._default, torch.cuda.current_stream(self.ordinal)
         undo.append(functools.partial(torch.cuda.set_device, torch.cuda.current_device()))
         undo.append(functools.partial(torch.cuda.set_stream, callers))
@@ -146,8 +149,8 @@ class Cuda(Device):
         return torch.arange(serial, -1, -serial, dtype=torch.int32, device=self.torch_device)
 
     def finish(self) -> None:
-        if self.late_counters:
-            late_overflow.check_later(self.late_counters, self._default)
+        assert self.checks is not None
+        self.checks.send(self._default)
 
     def surviving_bad_values(self) -> Lock:
         return CheckOnCpuFirst()

@@ -5,6 +5,7 @@ setting is one that changes speed, not results.
 """
 
 import functools
+import importlib
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -100,6 +101,18 @@ def _on_compiled_code(original: Callable[[object], object]) -> Callable[[object]
     return choose_compiler
 
 
+def _on_compile(original: Callable[..., None]) -> Callable[..., None]:
+    # The function may itself be the first in this process to use the compiler.
+    @functools.wraps(original)
+    def initialize(*args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        if _thread.hooks and _pending:
+            importlib.import_module(_COMPILER)
+            protected(_PATCHING, lambda _: _patch_for_good())
+
+    return initialize
+
+
 def _on_reentrant_checkpoint(original: Callable[[object], None]) -> Callable[[object], None]:
     # When none of its arguments needs a gradient, torch drops the weights' with a mere warning.
     def check(inputs: object) -> None:
@@ -169,6 +182,7 @@ _pending = {
     change: None
     for change in (
         _compiler_attribute(*torch_private.COMPILED_CODE_ENTRY),
+        attribute(torch_private.INDUCTOR_BACKEND, "__init__", _on_compile),
         attribute(torch.utils.checkpoint, "check_backward_validity", _on_reentrant_checkpoint),
         attribute(torch.autograd, torch_private.BACKWARD_ENTRY, _on_backward),
         attribute(Dirichlet, "rsample", _on_dirichlet),

@@ -83,7 +83,7 @@ FILLED_BY = {
     "bernoulli": "bernoulli_",
     "randperm": "randperm",
 }
-_DROPOUTS = "dropout", "dropout_", "alpha_dropout", "alpha_dropout_"
+DROPOUTS = "dropout", "dropout_", "alpha_dropout", "alpha_dropout_"
 
 # For a draw, by its position, operator and shapes: the strides of each of its tensors.
 Layouts = dict[tuple[object, ...], dict[str, tuple[int, ...]]]
@@ -138,7 +138,6 @@ class Draws:
     rows: Rows | None = None  # Set while the function runs under vmap, with a draw for each row.
     _count = 0
     _last_given: torch.Generator | None = None
-    _dropout_input: torch.Tensor | None = None
     _watch: global_generators.Watch | None = None
     _memories: tuple[bytes, bytes] | None = None  # Of the global generators, to see them move.
     _unexplained_moves = 0
@@ -326,16 +325,8 @@ class Draws:
 
     def intercept(self, call: RandomCall) -> object:
         """The operator's result, or `NotImplemented` to let it run."""
-        # Plain dropout lays its mask out like its input. `torch.func` has a copy of it whose mask
-        # is contiguous, with which a key would drop other elements under `grad` than outside it.
-        if call.composite and call.name in _DROPOUTS:
-            self._dropout_input = next(iter(call.arguments.values()))
-            try:
-                return call.composite()
-            finally:
-                self._dropout_input = None
-        if call.name == "bernoulli" and self._dropout_input is not None and not self.rows:
-            return torch.empty_like(self._dropout_input).bernoulli_(call.arguments["p"])
+        if call.name == "bernoulli" and _thread.dropout_input is not None and not self.rows:
+            return torch.empty_like(_thread.dropout_input).bernoulli_(call.arguments["p"])
         if not (call.composite or self.rows):
             result = self._draw_by_counter(call)
             if result is not None:
@@ -443,6 +434,7 @@ def _seed_again(generators: list[torch.Generator]) -> None:
 
 class _Thread(threading.local):
     draws: Draws | None = None
+    dropout_input: torch.Tensor | None = None  # See `with_plain_layout`.
 
 
 _thread = _Thread()
@@ -456,6 +448,20 @@ def current() -> Draws:
 def before_user_code() -> None:
     if _thread.draws:
         _thread.draws.before_user_code()
+
+
+def with_plain_layout(dropout: Callable[..., T]) -> Callable[..., T]:
+    """Plain dropout lays its mask out like its input. `torch.func` has a copy of it whose mask is
+    contiguous, with which a seed would drop other elements under `grad` than outside it."""
+
+    def run(tensor: torch.Tensor, *args: object, **kwargs: object) -> T:
+        _thread.dropout_input = tensor
+        try:
+            return dropout(tensor, *args, **kwargs)
+        finally:
+            _thread.dropout_input = None
+
+    return run
 
 
 class _ThreadsGenerator:
@@ -495,7 +501,7 @@ _THREADS_OWN_GENERATOR = patches.Patch(
 
 
 _kernels = torch_private.DrawKernels(
-    (*FILLED_BY, *_DROPOUTS, "rrelu", "rrelu_"),
+    (*FILLED_BY, "rrelu", "rrelu_"),
     lambda call: _thread.draws.intercept(call) if _thread.draws else NotImplemented,
     lambda given: _thread.draws.generator_for(given) if _thread.draws else given,
 )

@@ -90,6 +90,8 @@ warn_of_slow_vmap = _C._functorch._set_vmap_fallback_warning_enabled
 # Every function made by `torch.compile` calls this on entry. `torch.compiler.set_stance` would do
 # the same for all threads at once, and would not say that such a function was met.
 COMPILED_CODE_ENTRY = "torch._dynamo.eval_frame", "_callback_from_stance"
+# `torch.compile` makes one of these for Inductor. Unlike the compiler, it is always imported.
+INDUCTOR_BACKEND: type = torch._TorchCompileInductorWrapper
 # True while `torch.compile` works on this thread, and not while the code that it made runs.
 is_compiling: Callable[[], object] = torch._guards.CompileContext.try_get
 

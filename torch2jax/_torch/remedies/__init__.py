@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from torch2jax._torch import torch_private
+from torch2jax._torch import randomness, torch_private
 from torch2jax._torch.remedies import (
     attention,
     convolutions,
@@ -62,7 +62,7 @@ _thread = _Thread()
 def switch_on(*, batched: bool, differentiated: bool, higher_order: bool) -> None:
     """Apply the rows for such a call on this thread, until `switch_off`."""
     _thread.situation = _SITUATIONS[batched, differentiated, higher_order]
-    _kernels.switch(batched or higher_order)
+    _kernels.switch(True)
 
 
 def switch_off() -> None:
@@ -106,4 +106,7 @@ _kernels = torch_private.RemedyKernels(
         operator: functools.partial(_remedied, [row for row in TABLE if row.operator == operator])
         for operator in {row.operator for row in TABLE}
     }
+    # These share the key, which unlike that of the draws is off in a plain training step. There a
+    # dropout in eval mode would otherwise enter Python for nothing.
+    | dict.fromkeys(randomness.DROPOUTS, randomness.with_plain_layout)
 )
