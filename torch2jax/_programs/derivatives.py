@@ -143,7 +143,7 @@ class Pullback(Linear):
         super().__init__(inner, wrt, of, _renamed(pick(inner.outputs, of), "cotangent"))
         self.outputs = _renamed(pick(inner.inputs, wrt), "gradient")
         self.passes += 1
-        self.inputs_in_graph = self.token
+        self.inputs_in_graph = 0 if self.rows else self.token  # Rows are counted on the inputs.
 
     def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
         if not taped and primals[0] is None:  # See `Plan.expects_graph`.
