@@ -392,16 +392,19 @@ def noting_layouts(function: Callable[[], T], layouts: Layouts) -> T:
     draws, positions = randomness.current(), itertools.count()
 
     def note(call: RandomCall) -> object:
-        # On the CPU, `native_dropout` leaves its draw to `bernoulli_`, which comes here next.
         is_dropout = call.name == "native_dropout"
-        if not (call.composite or (is_dropout and draws.is_on_cpu(call.arguments["input"]))):
-            with torch_private.plain_draws():
-                # An expanded tensor cannot be filled. `empty_like` keeps the order of its axes.
-                layouts[_place(next(positions), call)] = {
-                    name: (x if name in call.written else torch.empty_like(unwrap(x))).stride()
-                    for name, x in _tensors(call).items()
-                }
-        return NotImplemented
+        # On the CPU, `native_dropout` leaves its draw to `bernoulli_`, which comes here next.
+        if call.composite or (is_dropout and draws.is_on_cpu(call.arguments["input"])):
+            return NotImplemented
+        with torch_private.plain_draws():
+            # An expanded tensor cannot be filled. `empty_like` keeps the order of its axes.
+            layouts[_place(next(positions), call)] = {
+                name: (x if name in call.written else torch.empty_like(unwrap(x))).stride()
+                for name, x in _tensors(call).items()
+            }
+        # Under vmap a draw inside a device's `native_dropout` takes no position. So the operator
+        # runs here, where `note` is not told of inner draws either.
+        return call.function(**call.arguments) if is_dropout else NotImplemented
 
     draws.interceptor = note
     try:
