@@ -247,6 +247,19 @@ def test_an_idle_thread_costs_no_strategy(on_waiting_thread):
     assert loss.calls_in(lambda: slopes(params, X)) == 1
 
 
+def test_rows_of_a_module_stay_batched_beside_an_idle_thread(on_waiting_thread):
+    calls = queue.SimpleQueue()
+    net = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.LayerNorm(3))
+    net.register_forward_hook(lambda *_: calls.put(None))
+    apply, params, state = wrap_module(net)
+    slope = jax.grad(lambda params, x, key: apply(params, state, x, rng=key)[0].var())
+    slopes, keys = jax.jit(jax.vmap(slope, (None, 0, 0))), jax.random.split(jax.random.key(0), 4)
+    for _ in range(3):
+        before = calls.qsize()
+        jax.block_until_ready(slopes(params, X, keys))
+    assert calls.qsize() == before + 1
+
+
 @pytest.mark.parametrize("size", [3, 2**15])
 def test_a_thread_pool_that_is_first_used_in_a_later_call(size):
     with concurrent.futures.ThreadPoolExecutor(2) as pool:

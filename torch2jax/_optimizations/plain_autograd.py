@@ -13,6 +13,7 @@ step that the host bounds. Besides the derivative, the level has these effects, 
 If plain autograd fails for any other reason, the transform is the next strategy.
 """
 
+from torch2jax._programs.derivatives import Pullback, Taped
 from torch2jax._programs.program import Program
 from torch2jax._programs.records import Strategy
 
@@ -21,7 +22,9 @@ _PLAIN = Strategy(autograd=True, stands_in=True)
 
 def strategy_for(program: Program) -> Strategy | None:
     """One to try before `torch.func.vjp`, for a program that would otherwise use that."""
-    if program.rows or program.higher_order or program.function.traits.side_effects:
+    if not isinstance(program, Taped | Pullback) or program.rows or program.higher_order:
+        return None
+    if program.function.traits.side_effects:
         return None
     history = program.history
     return _PLAIN if history.has_run and not history.last_strategy.autograd else None

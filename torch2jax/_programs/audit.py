@@ -2,8 +2,8 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -59,6 +59,21 @@ def nodes_behind(last: Iterable[Node | None], stops: Iterable[Node | None]) -> l
     if len(found) > _DEEP:
         found.sort(key=torch_private.node_number)
     return found
+
+
+class NodeCheck(NamedTuple):
+    """Put among what a graph holds, this gets the graph's nodes, which spares it another walk."""
+
+    check: Callable[[Nodes], None]
+
+
+def run_checks(held: list[object], nodes: Nodes) -> None:
+    """Each row of a loop adds an equal check, which runs once. No enclosing graph runs it again."""
+    checks = {each for each in held if type(each) is NodeCheck}
+    if checks:
+        held[:] = [each for each in held if type(each) is not NodeCheck]
+        for each in checks:
+            each.check(nodes)
 
 
 def foreign_nodes(nodes: Nodes) -> list[Node]:

@@ -45,7 +45,10 @@ class Graph:
         self.held = [] if run.held is None else run.held
         inside, hooks = run.inside_graph(self.held, not self.autograd), run.attempt.observed.hooks
         next_hook, cuts = RemovableHandle.next_id, hooks.detached_gradients
-        if self.autograd:
+        if run.strategy.stands_in:  # This is the call's only graph, so it may have the inputs.
+            self.leaves = [inputs[index].requires_grad_() for index in wrt]
+            self.roots = self.outputs = forward(inside, inputs)
+        elif self.autograd:
             # A view keeps this derivative apart from an enclosing one through the same tensor.
             self.leaves = [
                 x.view_as(x) if (x := inputs[index]).requires_grad else x.detach().requires_grad_()
@@ -59,6 +62,7 @@ class Graph:
         self.has_hooks = RemovableHandle.next_id != next_hook
         self._generators = randomness.current().snapshot()
         self._read_nodes()
+        audit.run_checks(self.held, self.nodes)
         if run.strategy.stands_in and any(map(torch_private.is_old_style, self.custom_nodes)):
             raise StrategyCannotWork("has taken a branch that torch.func.vjp must judge")
         run.attempt.observed.met_custom_backward |= bool(self.custom_nodes)

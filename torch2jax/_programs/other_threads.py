@@ -11,7 +11,7 @@ operators on the plain tensors. That is enough: torch refuses one with rows on a
 
 import _thread
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch.autograd.graph import Node
@@ -50,9 +50,10 @@ def on_this_thread(forward: Callable[[], Tensors], leaves: Tensors, is_vmapped: 
             results = forward()
     else:
         results = forward()
-    roots.add(results)
-    if _count_dependents(roots.wrapped, leaves) != _count_dependents(roots.plain, plain_leaves):
-        raise UsedAnotherThread
+    with torch_private.without_overrides():
+        roots.add(results)
+        if _count_dependents(roots.wrapped, leaves) != _count_dependents(roots.plain, plain_leaves):
+            raise UsedAnotherThread
     return results
 
 
@@ -66,14 +67,11 @@ class _RootsWithoutRows(torch.overrides.TorchFunctionMode):
         self.plain: list[Node | None] = []
 
     def add(self, values: Sequence[object]) -> None:
-        with torch_private.without_overrides():
-            for value in values:
-                if isinstance(value, list | tuple):
-                    self.add(value)
-                elif isinstance(value, torch.Tensor) and not is_batched(value):
-                    wrapper = torch_private.wrapper_at_level(value, self._level)
-                    self.wrapped.append(None if wrapper is None else wrapper.grad_fn)
-                    self.plain.append(unwrap(value).grad_fn)
+        for tensor in _tensors_in(values):
+            if not is_batched(tensor):
+                wrapper = torch_private.wrapper_at_level(tensor, self._level)
+                self.wrapped.append(None if wrapper is None else wrapper.grad_fn)
+                self.plain.append(unwrap(tensor).grad_fn)
 
     def __torch_function__(
         self,
@@ -83,8 +81,21 @@ class _RootsWithoutRows(torch.overrides.TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        self.add([*args, *kwargs.values()])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        with torch_private.without_overrides():
+            # The bridge asks questions of plain tensors, which would pass for another thread's. An
+            # operator that matters gives a result with a node, or assigns as `__setitem__` does.
+            if result is None or any(unwrap(each).grad_fn for each in _tensors_in([result])):
+                self.add([*args, *kwargs.values()])
+        return result
+
+
+def _tensors_in(values: Sequence[object]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
 
 
 def _count_dependents(roots: Sequence[Node | None], leaves: Tensors) -> int:
