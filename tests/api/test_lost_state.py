@@ -629,12 +629,11 @@ def test_a_hook_that_initializes_the_module_and_removes_itself_is_refused(way):
     assert_like_torch(bridged(way, net), net)
 
 
-def test_any_other_hook_that_removes_itself_runs_once_or_is_refused():
+@in_ways("frozen", "apply")
+def test_any_other_hook_that_removes_itself_is_refused_before_it_has(way):
     net = with_one_time_hook(lambda _, x: 2 * x)
-    assert "removes one of its hooks" in refusal("apply", net)
-    frozen = jax.jit(torch2jax(net))
-    found = [frozen(X) for _ in range(3)]
-    assert_close(found, [net(tensor(x)) for x in (2 * X, X, X)])
+    assert "removes one of its hooks" in refusal(way, net)
+    assert_close(net(tensor(X)), net(tensor(2 * X)))
 
 
 @in_ways("frozen", *TRAINABLE)
@@ -837,14 +836,15 @@ def test_a_list_whose_length_decides_is_state(forward):
     assert "changes seen" in refusal("apply", Forward(forward, seen=[], enough=8, scale=1.0))
 
 
-def test_a_log_that_is_cut_to_a_length_is_a_record():
+def test_a_log_that_is_cut_by_its_length_is_sent_to_a_deque():
     def forward(self, x):
         self.seen.append(x.detach().sum())
-        if len(self.seen) > 100:
+        if isinstance(self.seen, list) and len(self.seen) > 100:
             self.seen.pop(0)
         return self.linear(x)
 
-    net = Forward(forward, seen=[])
+    assert "deque(maxlen=" in refusal("apply", Forward(forward, seen=[]))
+    net = Forward(forward, seen=collections.deque(maxlen=100))
     assert_like_torch(bridged("apply", net), copy.deepcopy(net))
 
 

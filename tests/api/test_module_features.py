@@ -239,7 +239,7 @@ def values_and_slopes(net, *xs, frozen=False):
         ("self.total = self.total + x.sum()", "self.total", "total"),
         ("self.total += 1", "self.total", "total"),
         ("self.counts['calls'] += 1", "self.counts['calls']", "counts.calls"),
-        ("self.seen[len(x)] += 1", "self.seen[len(x)]", "seen.4"),
+        ("self.seen['x'] += 1", "self.seen['x']", "seen.x"),
         ("self.steps += 1; self.cache = torch.ones(4)", "self.steps", "steps"),
         ("if x.max() > 100: self.steps += 1", "self.steps", "steps"),
     ],

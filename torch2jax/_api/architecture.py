@@ -141,6 +141,14 @@ def _describe(
     def select(value: Any, held: Contents) -> Contents | None:
         """None leaves an object equal only to itself."""
         held = description.comparable(value, held)
+        for name, parts in held.items():
+            if not parts or ownership.follows(value, name, parts):
+                continue
+            if name.startswith(kinds.METHOD):  # No call runs it, so its closure does not count.
+                held[name] = tuple(getattr(function, "__code__", function) for function in parts)
+            elif not is_global(name):  # It is too large to compare, and no call uses it.
+                held[name] = (unused := description.Opaque.of(parts[0]),)
+                names[id(unused)] = unused
         if kinds.is_a(value, type | types.FunctionType):
             if kinds.is_importable(value, value.__module__, value.__qualname__):
                 return None

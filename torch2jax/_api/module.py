@@ -19,10 +19,9 @@ from torch2jax._modules.module_target import Method
 from torch2jax._modules.places import place_of
 from torch2jax._modules.trainable import Trainable
 from torch2jax._modules.weights import Role, Weight, attribute, named, weights_of
-from torch2jax._objects.backup import Backup
-from torch2jax._objects.structure import Structure
 from torch2jax._options import Options
 from torch2jax._torch import torch_private
+from torch2jax._torch.tensors import differs, has_memory
 from torch2jax._tracing.arguments import Call, Operand, as_operand, flatten_call
 
 Arrays = dict[str, jax.Array]
@@ -278,11 +277,12 @@ def _announce_loading(module: torch.nn.Module, loaded: set[int]) -> None:
         for child in module.children():
             _announce_loading(child, loaded)
         return
-    values = Backup(Structure(tensors))
+    saved = [(t, t.data, t.data.clone()) for t in tensors if has_memory(t)]
     try:
         module.load_state_dict(module.state_dict())
-    finally:
-        values.restore()  # A hook may convert what it takes for a checkpoint in another format.
+    finally:  # A hook may convert what it takes for a checkpoint in another format.
+        for tensor, memory, values in saved:
+            tensor.data = memory.copy_(values) if differs(values, memory) else memory
 
 
 def _weights_to_load(

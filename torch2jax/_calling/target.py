@@ -22,14 +22,12 @@ class Arguments(NamedTuple):
     tensors: Tensors
     build: Callable[[Tensors], tuple[Args, Kwargs]]
 
-    def varied(self, variation: Variation) -> tuple[Args, Kwargs]:
-        """With that variation of each floating-point tensor."""
-        return self.build(
-            [variation(x) if is_inexact(x.dtype) else x.clone() for x in self.tensors]
-        )
+    def varied(self, variation: Variation) -> Tensors:
+        """New tensors, with that variation of each floating-point one."""
+        return [variation(x) if is_inexact(x.dtype) else x.clone() for x in self.tensors]
 
-    def shapes(self) -> list[torch.Size]:
-        return [x.shape for x in self.tensors]
+    def size(self) -> int:
+        return sum(x.numel() for x in self.tensors)
 
     def without_floats(self) -> "Arguments":
         """One that is cheap to keep, for a variation that reads no values."""

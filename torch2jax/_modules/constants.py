@@ -1,7 +1,7 @@
 """The tensors of a module that stay in torch. A call gets them read-only, so they never change."""
 
 import operator
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import torch
 
@@ -11,9 +11,16 @@ from torch2jax._torch import read_only, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.tensors import differs, has_memory, unwrap
 
+_SMALL_BYTES = 2**20
+
 
 class Constants:
-    def __init__(self, by_name: Mapping[str, torch.Tensor], registered: set[str]) -> None:
+    def __init__(
+        self,
+        by_name: Mapping[str, torch.Tensor],
+        registered: set[str],
+        is_named: Callable[[str], bool],
+    ) -> None:
         """Those that are `registered`, as parameters or buffers, move to the device of a call."""
         self.names, self.originals = list(by_name), list(by_name.values())
         self.registered = registered
@@ -29,6 +36,14 @@ class Constants:
             for name, tensor in by_name.items()
             if type(tensor) in PLAIN and (tensor.layout != torch.strided or not tensor.numel())
         }
+        # To find out what a call writes to, it is not worth copying a large one that no code names.
+        self._unused = {
+            name
+            for name, tensor in by_name.items()
+            if has_memory(tensor) and tensor.nbytes > _SMALL_BYTES
+            if (last := name.rpartition(".")[2]).isidentifier() and not is_named(last)
+            if not torch_private.can_clone_lazily(tensor) or tensor.is_shared()
+        }
         self._layout = self._read_layout()
         self._aliases: list[torch.Tensor] = []
         self._elsewhere: dict[torch.device, list[int]] = {}
@@ -37,7 +52,8 @@ class Constants:
         dense, tensor = self.dense, torch.Tensor
         with torch_private.without_overrides():
             return [
-                *map(torch_private.address, dense),
+                *map(torch_private.storage_address, dense),
+                *map(tensor.storage_offset, dense),
                 *map(tensor.size, dense),
                 *map(tensor.stride, dense),
             ]
@@ -74,7 +90,7 @@ class Constants:
         for index, name in enumerate(self.names):
             if name in copied or name in self._always_copied:
                 lent[index] = lent[index].clone()
-            elif attempt.plan.seeks_writes:
+            elif attempt.plan.seeks_writes and name not in self._unused:
                 lent[index] = self._revealing_copy(index, lent[index], device)
             else:
                 continue
@@ -88,11 +104,15 @@ class Constants:
                 lent[index] = view_like(lent[index], self.originals[index])
         return lent
 
-    def fetched(self, device: Device) -> list[torch.Tensor]:
-        """Plain tensors on the originals' memory, or copies where that is on another device."""
-        moved = {i for i in self._may_move if not device.holds(self.originals[i])}
-        pairs = enumerate(self.originals)
-        return [read_only.alias(device.fetch(t) if i in moved else t) for i, t in pairs]
+    def for_trial(self, device: Device, copied: Container[str]) -> list[torch.Tensor]:
+        """As `for_call`, but no other call gets the same tensors."""
+        tensors = list(map(self._alias, self.originals))
+        for index, name in enumerate(self.names):
+            if name in self.registered and not device.holds(self.originals[index]):
+                tensors[index] = read_only.alias(device.fetch(self.originals[index]))
+            if name in copied or name in self._always_copied:
+                tensors[index] = tensors[index].clone()
+        return self.with_classes(tensors)
 
     def storages(self, lent: Sequence[torch.Tensor]) -> list[int]:
         if lent is not self._aliases or not self._are_all_dense:
@@ -123,9 +143,11 @@ class Constants:
         """After an attempt that `seeks_writes`: the names of those that it needs copies of."""
         return [self.names[index] for index in writable if _was_written(lent[index])]
 
-    def differs(self, index: int, lent: torch.Tensor) -> bool:
-        """Whether a call has left other values in the tensor that it was lent."""
-        return differs(self.originals[index], unwrap(lent))
+    def has_changed(self, index: int, lent: torch.Tensor) -> bool:
+        """Whether a call has left other values in its tensor, or might have on other data."""
+        lent, original = unwrap(lent), self.originals[index]
+        is_written = has_memory(lent) and torch_private.version(lent) > 0
+        return (is_written and self.names[index] not in self.registered) or differs(original, lent)
 
     def forget_aliases(self) -> None:
         self._aliases = []
@@ -163,7 +185,11 @@ class Followers:
 
 def is_worth_sharing(tensor: torch.Tensor) -> bool:
     """Whether to copy it lazily. Torch fails to resize such a copy, as small buffers may need."""
-    return has_memory(tensor) and tensor.nbytes > 2**20 and torch_private.can_clone_lazily(tensor)
+    return (
+        has_memory(tensor)
+        and tensor.nbytes > _SMALL_BYTES
+        and torch_private.can_clone_lazily(tensor)
+    )
 
 
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -1,11 +1,17 @@
 """Copies of a module in train or eval mode."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from torch2jax._modules.dataflow import Dataflow
 from torch2jax._modules.ownership import Ownership
+from torch2jax._modules.places import place_of, value_at
+from torch2jax._modules.weights import Weight, registered
+from torch2jax._torch import read_only, signals, torch_private
+from torch2jax._torch.tensors import has_memory
 
 # Whether a module trains, and whether its normalisation layers do. None is as it was wrapped.
 Mode = tuple[bool | None, bool | None]
@@ -68,3 +74,58 @@ def with_training_mode(
             if hasattr(part, "track_running_stats"):
                 part.training = other.get_submodule(name).training
     return copy, method_of_copy
+
+
+class Renewal(enum.Enum):
+    """How a module comes to have no cache of weights other than the call's own."""
+
+    DONE = enum.auto()
+    IN_EVERY_CALL = enum.auto()  # Its `eval()` itself computes from the trainable weights.
+    FAILED = (
+        enum.auto()
+    )  # Its `train()` writes to weights or raises, and may have stopped half way.
+
+
+def pass_through_train_mode(module: torch.nn.Module) -> None:
+    """As training it would. That is when libraries drop what they cache in eval mode."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.train()
+    for part, training in modes:  # Parents come first.
+        if part.training != training:
+            part.train(training)
+    for part, training in modes:
+        part.training = training
+
+
+def drop_caches(template: torch.nn.Module, weights: Sequence[Weight]) -> Renewal:
+    parts = list(template.modules())
+    has_own_train = any(type(part).train is not torch.nn.Module.train for part in parts)
+    if mode_of(template) or not (has_own_train and any(weight.trainable for weight in weights)):
+        return Renewal.DONE
+    values = {weight.name: value_at(template, weight.name) for weight in weights}
+    tensors = [tensor for _, tensor, _ in registered(template) if has_memory(tensor)]
+    flow = Dataflow()
+    with torch_private.plain_tensors():
+        before = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
+        for (
+            tensor
+        ) in tensors:  # The tensors are the template's own, but their memory is the user's.
+            tensor.data = read_only.alias(tensor.data)
+    storages = list(map(torch_private.storage_id, tensors))
+    has_passed = False
+    with signals.suppress_errors(), flow.following():
+        pass_through_train_mode(template)
+        has_passed = storages == list(map(torch_private.storage_id, tensors))
+    if not has_passed:
+        return Renewal.FAILED
+    reads_weights = any(
+        flow.was_used(values[weight.name]) for weight in weights if weight.trainable
+    )
+    with torch_private.plain_tensors():
+        for tensor, data, requires_grad in before:
+            tensor.data, tensor.requires_grad = data, requires_grad
+    for name, value in values.items():
+        if value_at(template, name) is not value:
+            _, table, key = place_of(template, name)
+            table[key] = value
+    return Renewal.IN_EVERY_CALL if reads_weights else Renewal.DONE

@@ -5,25 +5,28 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import torch
 
 from torch2jax._calling import trees
 from torch2jax._calling.target import Args, Arguments, Kwargs, NeedsTrial, Target
-from torch2jax._errors import BridgeError, TryAgain
+from torch2jax._errors import BridgeError
+from torch2jax._modules import lost_state, tripwires
 from torch2jax._modules.constants import is_worth_sharing
-from torch2jax._modules.earlier_calls import EarlierCalls
-from torch2jax._modules.lost_state import Trial, is_idle
+from torch2jax._modules.history import History
+from torch2jax._modules.hook_removal import keeping_hooks
+from torch2jax._modules.ownership import Ownership
 from torch2jax._modules.tensor_attributes import TensorAttributes
+from torch2jax._modules.trial import Subject, Trial, unrelated
 from torch2jax._modules.twins import Blueprint, Edit, Twin
 from torch2jax._modules.weights import Weight, refuse_shared_write
-from torch2jax._objects import structure
 from torch2jax._programs.program import Run, Tensors
 from torch2jax._programs.records import FunctionTraits
-from torch2jax._torch import torch_private
-from torch2jax._torch.patches import without_attention_fast_path
+from torch2jax._torch import patches, torch_private
+from torch2jax._torch.devices import Device
+from torch2jax._torch.thread_state import Undo, protected
 
 Method = str | Callable[..., object] | None
 
@@ -40,7 +43,7 @@ def bound(module: torch.nn.Module, method: Method) -> Callable[..., object]:
 
 
 class ModuleTarget(Target):
-    is_module = True
+    is_module, is_frozen = True, False
     source: torch.nn.Module
     weights: Sequence[Weight] = ()
 
@@ -52,15 +55,13 @@ class ModuleTarget(Target):
         parameters = inspect.signature(method).parameters if inspect.isfunction(method) else {}
         kinds = [parameter.kind for parameter in parameters.values()]
         self.picks_method = len(kinds) == 1 and kinds[0] != inspect.Parameter.VAR_POSITIONAL
+        self._history = History(self.original()[0])
         self._forget_calls()
 
     def _forget_calls(self) -> None:
         self._blueprints: dict[int, Blueprint] = {}
-        self._changed_objects: set[int] = set()  # Shared ones, of which each twin now gets a copy.
-        self._harmless: set[tuple[object, str]] = set()  # For each variant, its records and caches.
-        # What calls have read, and assigned the value that it had, as in `self.hits += 0`.
-        self._idle: set[tuple[object, str]] = set()
-        self._earlier = EarlierCalls()
+        # Set once the user has changed what no code names, which a call then no longer looks at.
+        self._only_named = False
 
     @property
     def roots(self) -> list[Any]:
@@ -77,19 +78,14 @@ class ModuleTarget(Target):
 
     def _blueprint(self, module: torch.nn.Module, method: Method) -> Blueprint:
         found = self._blueprints.get(id(module))
-        if found is None or found.ownership.method is not method or not found.is_current():
-            own = self.original()[0]
-            with torch_private.outside_transforms():
-                found = Blueprint(
-                    module,
-                    method,
-                    self.weights,
-                    self._changed_objects,
-                    self._leads_to_original,
-                    own,
-                )
-            self._blueprints = dict([*self._blueprints.items()][1 - _MOST_BLUEPRINTS :])
-            self._blueprints[id(module)] = found
+        if found and found.ownership.method is method and found.catch_up():
+            return found
+        self._only_named |= bool(found and found.is_outdated_by_unnamed())
+        with torch_private.outside_transforms():
+            ownership = Ownership(module, method, self._only_named)
+            found = Blueprint(ownership, self.weights, self._leads_to_original, self.original()[0])
+        self._blueprints = dict([*self._blueprints.items()][1 - _MOST_BLUEPRINTS :])
+        self._blueprints[id(module)] = found
         return found
 
     def __call__(
@@ -110,153 +106,161 @@ class ModuleTarget(Target):
         writable: list[int] = []
         if constants.originals:
             lent, writable = constants.for_call(attempt, traits.written_constants)
-        tensors = [*self._as_the_module_holds(weights), *lent]
-        saved = blueprint.watched_arrays.save(attempt.plan.first_run) if blueprint.arrays else None
+        arrays = blueprint.arrays.take()
+        tensors = blueprint.in_order(self._as_the_module_holds(weights), lent, arrays)
         storages = lent and constants.storages(lent)
-        attributes = TensorAttributes(tensors)
-        hooks = _hook_tables(self.original()[0]) if attempt.plan.first_run else ()
         twin = blueprint.take(tensors, run.held)
+        attributes = TensorAttributes(blueprint.tensor_names, tensors)
         try:
-            result = self._invoke(blueprint, twin, args, kwargs)
+            result = self._invoke_with_tripwires(blueprint, twin, args, kwargs)
         finally:
-            edits = twin.changes(tensors)
-            shared = []
-            if edits:
-                shared = [e.change for e in edits if id(e.change.node.value) not in twin.own]
-                structure.undo(shared)
-            written = saved.restore() if saved else set()
-            on_tensors = attributes.restore(blueprint.tensor_names)
-            if edits:
-                on_tensors |= {e.name for e in edits if id(e.change.node.value) in twin.on_tensors}
+            edits, on_tensors = twin.changes(tensors), attributes.assigned()
+            if on_tensors:
+                attributes.reset()
+            written_arrays = blueprint.arrays.release(arrays)
             if attempt.plan.seeks_writes:
                 attempt.observed.written_constants |= {*constants.were_written(lent, writable)}
                 attempt.observed.find_written_constants = functools.partial(
                     constants.were_written, lent, writable
                 )
             blueprint.release(twin)
-        if shared and (
-            news := {id(change.node.value) for change in shared} - self._changed_objects
-        ):
-            self._changed_objects |= news
-            self._blueprints = {}
-            raise TryAgain("changes an object that it shares with the user's module")
         if lent and constants.storages(lent) != storages:  # It assigned `.data`, which is no write.
             constants.forget_aliases()
             writable = list(range(len(lent)))
-        if hooks and (edits or writable or self.source is not self.original()[0]):
-            _refuse_removed_hook(hooks)
         self._verify(result)
-        left, edits = self._new_weights(blueprint, weights, tensors, edits)
-        if edits or writable or written or on_tensors:
-            copies = {index: lent[index] for index in writable}
-            self._refuse_lost_state(blueprint, run, traits, edits, written, on_tensors, copies)
-        # Stand-ins for integers are all equal, and may hide what depends on their positions.
-        if traits.tried_after != self._earlier.revision and not attempt.plan.finds_shapes:
-            self._try_after_earlier_calls(blueprint, run, traits, {edit.name for edit in edits})
-        return result, left
+        new_weights, edits = self._new_weights(blueprint, weights, tensors, edits)
+        may_need_trial = edits or on_tensors or written_arrays or writable or self._history.revision
+        if may_need_trial and attempt.plan.sees_values:
+            tried = self._history.tried_by(traits)
+            written = written_arrays | {
+                constants.names[index]: lent[index]
+                for index in writable
+                if (blueprint.modes, constants.names[index]) not in tried.changes
+                if constants.has_changed(index, lent[index])
+            }
+            left = written | on_tensors | {edit.name: edit.new for edit in edits}
+            self._refuse_lost_state(blueprint, run, traits, left, set(written))
+        return result, new_weights
+
+    def _invoke_with_tripwires(
+        self, blueprint: Blueprint, twin: Twin, args: Args, kwargs: Kwargs
+    ) -> object:
+        """A record is state after all if another signature reads it, or rare data does."""
+        if not self._history.records:
+            return self._invoke(blueprint, twin, args, kwargs)
+        names = {*self._history.unreadable(twin.module)} - blueprint.weight_names
+        with tripwires.armed(twin.module, names, self._error_for_record):
+            return self._invoke(blueprint, twin, args, kwargs)
 
     def _invoke(self, blueprint: Blueprint, twin: Twin, args: Args, kwargs: Kwargs) -> object:
         function = twin.module if twin.method is None else bound(twin.module, twin.method)
         if self.picks_method and (args or kwargs):
             function = function()  # type: ignore[assignment]
-        if blueprint.has_attention:
-            return without_attention_fast_path(lambda: function(*args, **kwargs))
-        return function(*args, **kwargs)
+        call = functools.partial(function, *args, **kwargs)
+        if blueprint.hooks:
+            call = functools.partial(keeping_hooks, blueprint.hooks, twin.own, call)
+        return patches.without_attention_fast_path(call) if blueprint.has_attention else call()
 
     def _refuse_lost_state(
         self,
         blueprint: Blueprint,
         run: Run,
         traits: FunctionTraits,
-        edits: Sequence[Edit],
-        arrays: set[str],
-        on_tensors: set[str],
-        writable: Mapping[int, torch.Tensor],
+        left: Mapping[str, object],
+        written: set[str],
     ) -> None:
-        if self._idle and run.attempt.plan.sees_values:
-            edits = [
-                e for e in edits if not ((blueprint.modes, e.name) in self._idle and is_idle(e))
-            ]
-        constants, variant = blueprint.constants, blueprint.modes
-        left = {edit.name: edit.new for edit in edits}
-        for index, tensor in writable.items():
-            name = constants.names[index]
-            if (variant, name) not in self._harmless and constants.differs(index, tensor):
-                left.setdefault(name, tensor)
-        names = left.keys() | arrays | on_tensors
-        families = {name: name for name in names} | {edit.name: edit.family for edit in edits}
-        marks = {name: (variant, family) for name, family in families.items()}
-        if self._harmless.issuperset(marks.values()) or not run.attempt.plan.sees_values:
+        """Ask for a trial, unless this signature has had one for all that it has `left`.
+
+        `written` has those among them that were changed in place.
+        """
+        history, modes = self._history, blueprint.modes
+        tried = history.tried_by(traits)
+        untried = {name for name in left if (modes, name) not in tried.changes}
+        if not untried and tried.revision == history.revision:
             return
-        for name in left.keys() - {edit.name for edit in edits}:  # Those written in place.
-            refuse_shared_write(name, dict(zip(constants.names, constants.originals, strict=True)))
-        dropped = self._dropped(blueprint, left)
-        if names <= dropped and not self._initializes(blueprint, left):
-            self._harmless |= {*marks.values()}
-            return
-
-        def trial(weights: Tensors, arguments: Arguments) -> None:
-            tried = self._trial(blueprint, run, weights, arguments, names, dropped)
-            unchanged = {edit.name for edit in edits if is_idle(edit)} - dropped
-            state, idle = tried.state(), tried.read_among(unchanged)
-            if carried := {*state} - on_tensors:
-                raise self._lost(sorted(carried | idle))
-            if state:
-                raise BridgeError(
-                    f"changes {', '.join(state)} when it is called, and a later call would read "
-                    "that, but JAX cannot carry an attribute of a tensor, or of an object on one. "
-                    "Make it an attribute or a buffer of the module. If only its first call does "
-                    "this, call the module once in torch before wrapping it."
-                )
-            self._idle |= {(variant, name) for name in idle}
-            self._harmless |= {marks[name] for name in names - idle}
-            if tried.has_settled:
-                self._earlier.add(variant, arguments, names - dropped)
-                if not self._earlier.unlike(variant, arguments):
-                    traits.tried_after = self._earlier.revision
-
-        raise NeedsTrial(trial)
-
-    def _try_after_earlier_calls(
-        self, blueprint: Blueprint, run: Run, traits: FunctionTraits, changed: set[str]
-    ) -> NoReturn:
-        """`changed` has the attributes that this call has assigned."""
-
-        def trial(weights: Tensors, arguments: Arguments) -> None:
-            for call in self._earlier.unlike(blueprint.modes, arguments):
-                tried = self._trial(blueprint, run, weights, arguments, call.names, ())
-                if state := tried.state(after=call.arguments):
-                    raise self._lost(state)
-            if changed:
-                self._earlier.add(blueprint.modes, arguments, changed)
-            traits.tried_after = self._earlier.revision
-
-        raise NeedsTrial(trial)
-
-    def _trial(
-        self,
-        blueprint: Blueprint,
-        run: Run,
-        weights: Tensors,
-        arguments: Arguments,
-        suspects: Collection[str],
-        dropped: Collection[str],
-    ) -> Trial:
         constants = blueprint.constants
-        copies = [
-            *map(_opened_if_zero, self.weights, weights),
-            *(t.detach().clone() for t in constants.fetched(run.attempt.device)),
-        ]
+        for name in untried & written:
+            if name in blueprint.arrays.names:
+                blueprint.arrays.refuse_shared_write(name)
+            else:
+                refuse_shared_write(
+                    name, dict(zip(constants.names, constants.originals, strict=True))
+                )
+        dropped = self._dropped(blueprint, left)
+        may_initialize = self._initializes(blueprint, {name: left[name] for name in dropped}, left)
+        marks = {(modes, name) for name in left}
+        earlier = [c for c in history.calls(modes) if not any(c is done for done in tried.calls)]
+        if untried <= dropped and not (earlier or (untried and may_initialize)):
+            tried.changes |= marks
+            tried.revision = history.revision
+            return
+        copied = traits.written_constants | run.attempt.observed.written_constants | written
+        device, on_stand_ins = run.attempt.device, run.attempt.plan.finds_shapes
+        if on_stand_ins and tried.has_seen_stand_ins and not untried:
+            return
 
-        def lend() -> list[object]:
-            new = [_writable(tensor) for tensor in copies]
-            own = self._as_the_module_holds(new[: len(weights)])
-            return [*own, *constants.with_classes(new[len(weights) :])]
+        def trial(weights: Tensors, arguments: Arguments, undo: Undo) -> None:
+            # Compiled code would hide its operators, and would be compiled again for a tripwire.
+            hooks = patches.Hooks()
+            hooks.install(undo, is_eager=True, differentiates=False)
+            subject = self._subject(blueprint, device, weights, copied)
+            own = Trial(subject, arguments)
+            if untried and may_initialize:
+                undropped = Trial(subject._replace(resets=(), is_frozen=False), arguments)
+                self._refuse(blueprint, undropped.state_after(arguments), {})
+            for call in earlier:
+                self._refuse(blueprint, own.state_after(call, torch.clone, unrelated), {})
+            if untried - dropped:
+                verdict = own.verdict()
+                if verdict is None:
+                    raise self._lost(sorted(untried - dropped))
+                self._refuse(blueprint, verdict.state, verdict.left)
+                records = {} if hooks.met_compiled_code else verdict.records
+                history.add_records(self.original()[0], records)
+                tried.calls.append(
+                    history.add_call(modes, arguments, verdict.left.keys() - records)
+                )
+            tried.changes |= marks
+            # Stand-ins for integers are all equal, and may hide what depends on their positions.
+            if on_stand_ins and earlier:
+                tried.has_seen_stand_ins = True
+            else:
+                tried.calls += earlier
+                tried.revision = history.revision
+
+        raise NeedsTrial(lambda *values: protected((), functools.partial(trial, *values)))
+
+    def _subject(
+        self, blueprint: Blueprint, device: Device, weights: Tensors, copied: Collection[str]
+    ) -> Subject:
+        arrays = blueprint.arrays.take()  # The user may change the originals meanwhile.
+
+        def make_tensors() -> list[object]:
+            pairs = zip(self.weights, map(_writable, weights), strict=True)
+            own = [tensor.requires_grad_(weight.trainable) for weight, tensor in pairs]
+            constants = blueprint.constants.for_trial(device, copied)
+            copies = [(array.copy(order="K"), checksum) for array, checksum in arrays]
+            return blueprint.in_order(self._as_the_module_holds(own), constants, copies)
 
         def invoke(twin: Twin, args: Args, kwargs: Kwargs) -> Sequence[object]:
             return jax.tree.leaves(trees.open_results(self._invoke(blueprint, twin, args, kwargs)))
 
-        return Trial(blueprint, lend, invoke, arguments, suspects, dropped)
+        if self.is_frozen:
+            return Subject(blueprint, make_tensors, invoke, blueprint.constants.registered, True)
+        return Subject(
+            blueprint, make_tensors, invoke, {*blueprint.weight_names, *blueprint.aliases}
+        )
+
+    def _refuse(
+        self, blueprint: Blueprint, state: Mapping[str, object], left: Mapping[str, object]
+    ) -> None:
+        if names := lost_state.names_to_carry(blueprint, state, left):
+            raise self._lost(names)
+
+    def _error_for_record(self, name: str) -> Exception:
+        if self._history.records[name].is_collection:
+            return lost_state.cannot_carry(name, "collection")
+        return self._lost([name])
 
     # What the two kinds of module do in their own ways.
 
@@ -284,37 +288,13 @@ class ModuleTarget(Target):
         """Of the names under which a call has `left` new values, those that need not be kept."""
         return set()
 
-    def _initializes(self, blueprint: Blueprint, left: Mapping[str, object]) -> bool:
+    def _initializes(
+        self, blueprint: Blueprint, dropped: Mapping[str, object], left: Collection[str]
+    ) -> bool:
         return False
 
     def _lost(self, names: Collection[str]) -> BridgeError:
         raise NotImplementedError
-
-
-def _hook_tables(module: torch.nn.Module) -> list[tuple[Any, Any]]:
-    """Each of its tables that has a hook, with a copy of it."""
-    tables = (vars(p).get(name) for p in module.modules() for name in torch_private.HOOK_TABLES)
-    return [(table, table.copy()) for table in tables if table]
-
-
-def _refuse_removed_hook(tables: Sequence[tuple[Any, Any]]) -> None:
-    """A handle removes its hook from the user's module, although the hook has run on a twin.
-
-    A frozen module would then lack what the hook did to it, and a template would keep the hook.
-    """
-    if shortened := [(table, old) for table, old in tables if old.keys() - table.keys()]:
-        for table, old in shortened:
-            table.clear()
-            table.update(old)
-        raise BridgeError(
-            "removes one of its hooks when it is called, which JAX cannot carry to the next call. "
-            "Call the module once in torch before wrapping it."
-        )
-
-
-def _opened_if_zero(weight: Weight, tensor: torch.Tensor) -> torch.Tensor:
-    """A gate that starts at zero would hide the state behind it, until training opens it."""
-    return tensor + 1 / 8 if weight.trainable and not tensor.any() else tensor
 
 
 def _writable(tensor: torch.Tensor) -> torch.Tensor:
@@ -336,12 +316,3 @@ def by_name_if_bound(module: torch.nn.Module, method: Method) -> Method:
             if callable(operator.attrgetter(method)(module)):
                 return method
     raise AttributeError(f"{type(module).__name__} has no method {method!r} to wrap.")
-
-
-def lost_state_error(names: Collection[str], option: str) -> BridgeError:
-    """`option` is a sentence that spells out the `mutable=` to pass."""
-    return BridgeError(
-        f"changes {', '.join(names)} when it is called, and a later call would read that, but JAX "
-        f"carries only params and state from one call to the next. {option} If only its first call "
-        "does this, to initialize itself, call the module once in torch before wrapping it."
-    )

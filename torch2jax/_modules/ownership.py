@@ -4,31 +4,106 @@ A copy is another object: whoever holds the original does not see it. So what ot
 too is never copied without need. That is whatever a closure, a global or a hook holds.
 """
 
+import collections
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from torch2jax._objects import kinds, structure
 from torch2jax._objects.kinds import CAPTURED, DEFAULTS, ITEMS
+from torch2jax._objects.names import names_in
+from torch2jax._objects.reach import Reach
 from torch2jax._objects.structure import Node, Structure, is_global
 from torch2jax._torch import torch_private
+
+# What no code names is looked into all the same, up to these sizes.
+_FEW_OBJECTS, _FEW_BYTES = 256, 2**20
+_SIZED: tuple[Any, ...] = list, tuple, dict, set, frozenset, collections.deque
+
+
+class _ModuleReach(Reach):
+    """Leaves out only what is both unnamed and large, such as a trainer with its dataset.
+
+    A library may build the name of an attribute, and a copy of a module has other uses than a call.
+    """
+
+    def __init__(self, module: torch.nn.Module, method: object, only_named: bool) -> None:
+        super().__init__([method] if isinstance(method, str) else ())
+        self._only_named, self._is_small = only_named, dict[int, bool]()
+        self._own = set(map(id, (*module.modules(), *module.parameters(), *module.buffers())))
+        for train in {type(part).train for part in module.modules()} - {torch.nn.Module.train}:
+            self.meet(train)
+
+    def follows(self, holder: object, name: str, parts: Sequence[object]) -> bool:
+        if super().follows(holder, name, parts):
+            return True
+        if is_global(name) or (self._only_named and id(parts[0]) not in self._own):
+            return False
+        if id(parts[0]) not in self._is_small:
+            self._is_small[id(parts[0])] = _is_small(parts[0], self._own)
+        return self._is_small[id(parts[0])]
+
+
+def _is_small(start: object, left_out: Container[int]) -> bool:
+    pending: list[Any] = [start]
+    seen, size = set(), 0
+    for value in pending:
+        if structure.is_scalar(value) or id(value) in seen or id(value) in left_out:
+            continue
+        seen.add(id(value))
+        base = next((base for base in _SIZED if kinds.is_a(value, base)), None)
+        if kinds.is_a(value, np.ndarray):
+            size += np.asarray(value).nbytes
+        elif kinds.is_a(value, torch.Tensor):
+            with torch_private.plain_tensors():
+                size += value.numel() * value.itemsize
+        if size > _FEW_BYTES or len(seen) + (base.__len__(value) if base else 0) > _FEW_OBJECTS:
+            return False
+        kind = kinds.kind_of(value)
+        for name, parts in kind.read(value).items() if kind else ():
+            if not is_global(name) and name not in torch_private.HOOK_TABLES:
+                pending += parts
+    return True
+
+
+class Through(Reach):
+    """For a walk that goes only through the entries that hold one of some objects."""
+
+    def __init__(self, identities: set[int]) -> None:
+        self._identities = identities
+
+    def follows(self, holder: object, name: str, parts: Sequence[object]) -> bool:
+        return not self._identities.isdisjoint(map(id, parts))
+
+    def _ignore(self, *args: object) -> None:
+        """It needs no names."""
+
+    meet = meet_string = settle = _ignore  # type: ignore[assignment]
 
 
 class Ownership:
     """All its sets hold ids."""
 
-    def __init__(self, module: torch.nn.Module, method: object = None) -> None:
+    def __init__(
+        self, module: torch.nn.Module, method: object = None, only_named: bool = False
+    ) -> None:
         self.module, self.method = module, method
-        self.structure = recorded = Structure([module, method], structure.everything)
+        self._reach = _ModuleReach(module, method, only_named)
+        self.follows: Callable[..., bool] = self._reach.follows
+        self.structure = recorded = Structure([module, method], structure.everything, self._reach)
         self.prefixes = {id(part): prefix for prefix, part in module.named_modules()}
         nodes = recorded.nodes
         parts = [nodes[identity] for identity in self.prefixes]
         self.tables = self._held(parts, torch_private.MODULE_TABLES)
         hook_tables = self._held(parts, torch_private.HOOK_TABLES)
         hooks = self._held((nodes[i] for i in hook_tables if i in nodes), [ITEMS])
+        self.hook_numbers = {
+            n for i in hook_tables if i in nodes for n in nodes[i].held[ITEMS][::2]
+        }
 
         def is_attribute(node: Node, name: str) -> bool:
             return not (node.kind.is_glue or is_global(name) or id(node.value) in hook_tables)
@@ -72,10 +147,28 @@ class Ownership:
         modules = [sys.modules.get(name) for name in names if kinds.is_installed(name)]
         return {id(value) for m in modules if m for value in list(kinds.attributes(m).values())}
 
+    def is_named(self, holder: object, name: str) -> bool:
+        return Reach.follows(self._reach, holder, name, ())
+
+    def named(self) -> set[int]:
+        """The objects that the module's code can reach by the names that it uses."""
+        roots = map(id, self.structure.roots)
+        return self.structure.reachable(roots, lambda node, name: self.is_named(node.value, name))
+
+    def changeable(self) -> set[int]:
+        """What it owns, but for the objects that hold nothing, and are there for their identity."""
+        nodes = self.structure.nodes
+        return {
+            identity
+            for identity in self.owned & nodes.keys()
+            if not (nodes[identity].kind.is_glue or nodes[identity].kind.is_immutable)
+            if nodes[identity].held or kinds.is_a(nodes[identity].value, types.SimpleNamespace)
+        }
+
     def _passes(self, node: Node, name: str) -> bool:
         return id(node.value) in self._may_copy and not is_global(name)
 
-    def needed_for(self, replaced: Iterable[int], copied: Iterable[int] = ()) -> set[int]:
+    def needed_for(self, replaced: set[int], copied: Iterable[int] = ()) -> set[int]:
         """The nodes to copy, for new submodules that hold others in place of the `replaced`."""
         nodes = self.structure.nodes
         chosen = {i for i in (*self.prefixes, *self.tables, *copied) if i in nodes}
@@ -83,7 +176,8 @@ class Ownership:
         chosen |= self.structure.leading_to([*chosen, *replaced], self._passes)
 
         def is_copied(node: Node, name: str) -> bool:
-            return id(node.value) in chosen and not is_global(name)
+            is_replaced = id(node.value) in chosen or id(node.value) in replaced
+            return is_replaced and not is_global(name)
 
         return chosen & self.structure.reachable(map(id, self.structure.roots), is_copied)
 
@@ -96,14 +190,14 @@ class Ownership:
         them, except for those that they assign themselves.
         """
         nodes = self.structure.nodes
-        # An object that holds nothing can only be there for its identity.
-        copied = {
-            i for i in self.owned if i in nodes and nodes[i].held and not nodes[i].kind.is_glue
-        }
+        copied = self.changeable()
         if fixes_variables:
             copied |= {i for i, node in nodes.items() if kinds.is_a(node.value, types.CellType)}
             copied -= self.assigned_cells()
-        made = self.structure.copies(self.needed_for(given, copied), given)
+        made = self.structure.copies(self.needed_for(set(given), copied), given)
+        for identity in given.keys() & nodes.keys():  # A new tensor has the old one's attributes.
+            table = vars(given[identity])
+            table.update({name: made.get(id(value), value) for name, value in table.items()})
         return made[id(self.module)], made.get(id(self.method), self.method)
 
     def functions(self) -> set[types.FunctionType]:
@@ -123,10 +217,14 @@ class Ownership:
         }
 
     def assigned_cells(self) -> set[int]:
-        functions = [
-            value for value in self.structure.values() if kinds.is_a(value, types.FunctionType)
-        ]
-        return {id(cell) for function in functions for cell in kinds.assigned_cells(function)}
+        """The variables that its closures assign themselves, with `nonlocal`."""
+        return {
+            id(cell)
+            for function in self.structure.values()
+            if type(function) is types.FunctionType and function.__closure__
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True)
+            if name in names_in(function.__code__).assigned
+        }
 
     def is_bypassed(self, chosen: set[int], replaced: Iterable[int]) -> bool:
         """Whether a copy of the `chosen` nodes can still reach an original that it replaces."""

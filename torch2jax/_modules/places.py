@@ -1,5 +1,6 @@
 """Where a value with a dotted name, such as `cell.hidden.0`, has its place in a module."""
 
+import re
 from typing import Any
 
 import torch
@@ -19,28 +20,62 @@ def is_sequence(value: object) -> bool:
 
 def route_to(module: torch.nn.Module, name: str) -> list[Any]:
     """The objects from the module down to the one that has the value."""
-    route: list[Any] = [module]
-    for step in name.split(".")[:-1]:
-        is_collection = is_sequence(holder := route[-1]) or isinstance(holder, dict)
-        route.append(holder[_key(holder, step)] if is_collection else getattr(holder, step))
-    return route
+    return _route(module, _steps(name))
 
 
 def place_of(module: torch.nn.Module, name: str) -> Place:
-    holder, (holders_name, _, key) = route_to(module, name)[-1], name.rpartition(".")
-    if not (is_sequence(holder) or isinstance(holder, dict)):
+    return _place(module, _steps(name))
+
+
+def find_place(module: torch.nn.Module, name: str) -> Place | None:
+    try:
+        return place_of(module, name)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+def value_at(module: torch.nn.Module, name: str) -> object:
+    """None if there is none."""
+    place = find_place(module, name)
+    return place[1][place[2]] if place and place[2] in place[1] else None
+
+
+def _steps(name: str) -> list[str]:
+    """A key that is no word is spelt as in `totals['train/loss']`."""
+    return [key or word for key, word in re.findall(r"\['(.+?)'\]|([^.[]+)", name)]
+
+
+def _route(module: torch.nn.Module, steps: list[str]) -> list[Any]:
+    route: list[Any] = [module]
+    for step in steps[:-1]:
+        holder = route[-1]
+        if not (is_sequence(holder) or isinstance(holder, dict)):
+            route.append(getattr(holder, step))
+        elif isinstance(holder, dict) and _key(holder, step) not in holder:
+            raise KeyError(step)  # A `defaultdict` would make the entry.
+        else:
+            route.append(holder[_key(holder, step)])
+    return route
+
+
+def _place(module: torch.nn.Module, steps: list[str]) -> Place:
+    holder, step = _route(module, steps)[-1], steps[-1]
+    if isinstance(holder, dict):
+        return holder, holder, _key(holder, step)
+    if not is_sequence(holder):
         tables = torch_private.module_tables(holder) if isinstance(holder, torch.nn.Module) else ()
-        return holder, next((table for table in tables if key in table), None) or vars(holder), key
-    index = _key(holder, key)
+        return holder, next((t for t in tables if step in t), None) or vars(holder), step
+    index = _key(holder, step)
     holder[index]  # So that one that is missing raises here.
     if isinstance(holder, tuple):
-        outer = place_of(module, holders_name)
+        outer = _place(module, steps[:-1])
         return outer[0], _TupleEntries(holder, *outer[1:]), index
-    return holder, _Entries(holder) if type(holder) is list else holder, index
+    return holder, _Entries(holder), index
 
 
-def _key(collection: object, step: str) -> Any:
-    return int(step) if is_sequence(collection) else step
+def _key(collection: Any, step: str) -> Any:
+    is_numbered = is_sequence(collection) or (step.isdigit() and int(step) in collection)
+    return int(step) if is_numbered else step
 
 
 class _Entries:

@@ -9,10 +9,11 @@ import torch
 
 from torch2jax._errors import BridgeError
 from torch2jax._modules.numpy_arrays import refuse_views_of
-from torch2jax._modules.ownership import Ownership
+from torch2jax._modules.ownership import Ownership, Through
 from torch2jax._modules.weights import (
     Role,
     Weight,
+    is_alias,
     refuse_overlap,
     registered,
     stand_in,
@@ -68,7 +69,9 @@ def template_of(
         if isinstance(array, np.ndarray):
             is_copied = type(array) is np.ndarray and arrays.can_change(array)
         elif has_memory(array) and torch_private.storage_id(array) in storages:
-            is_copied, has_views = False, True
+            # A call gets its own in the place of a `weight.detach()` that the module owns.
+            is_replaced = id(array) in ownership.owned and any(is_alias(array, w) for w in held)
+            is_copied, has_views = False, has_views or not is_replaced
         else:
             is_plain = type(array) is torch.Tensor and (
                 has_memory(array) or array.layout != torch.strided
@@ -104,24 +107,26 @@ class FrozenBase:
         return cls(ownership, left) if left else None
 
     def __init__(self, ownership: Ownership, tensors: dict[str, torch.Tensor]) -> None:
-        self._module, self._owned, self._tensors = ownership.module, ownership.owned, tensors
+        self._tensors, self._is_named = tensors, ownership.is_named
         self._checksums = {name: arrays.checksum(tensor) for name, tensor in tensors.items()}
-        self._record()
-
-    def _record(self) -> None:
+        owned = ownership.owned & ownership.named()
         self._attributes = Structure(
-            [self._module],
+            [ownership.module],
             lambda value, held: (
-                held if id(value) in self._owned and not kinds.is_a(value, torch.Tensor) else None
+                held if id(value) in owned and not kinds.is_a(value, torch.Tensor) else None
             ),
+            Through(owned),
         )
+        self._has_changed = False
 
     def verify(self) -> None:
-        if self._attributes.changes():
+        changes = self._attributes.refresh()
+        self._has_changed |= any(self._is_named(node.value, name) for node, name, _, _ in changes)
+        if self._has_changed:
             for name, tensor in self._tensors.items():
                 if arrays.checksum(tensor) != self._checksums[name]:
                     raise BridgeError(
                         f"keeps {name} in torch, and both that and the module's attributes have "
                         "changed since it was wrapped, as when an adapter is merged. Wrap it again."
                     )
-            self._record()
+            self._has_changed = False

@@ -1,6 +1,6 @@
-"""The numbers and tensors that a module keeps on its tensors, as in `self.weight.steps += 1`."""
+"""What a call assigns to the attributes of its own tensors, as in `self.weight.steps += 1`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,32 +13,30 @@ _CAN_BE_STATE = int | float | complex | torch.Tensor
 _NONE: dict[str, Any] = {}  # For a number, which a call gets in place of a tensor of `mutable=`.
 
 
-def by_name(names: Sequence[str], tensors: Sequence[object]) -> dict[str, object]:
-    return {
-        f"{name}.{key}": value
-        for name, tensor in zip(names, tensors, strict=True)
-        for key, value in getattr(tensor, "__dict__", _NONE).items()
-        if kinds.is_a(value, _CAN_BE_STATE)
-    }
-
-
 class TensorAttributes:
-    """Make it before the call."""
+    """Make it before the call. The tensors are the call's own, and never the user's."""
 
-    def __init__(self, tensors: Sequence[object]) -> None:
+    def __init__(self, names: Sequence[str], tensors: Sequence[object]) -> None:
+        self._names = names
         self._tables = [getattr(tensor, "__dict__", _NONE) for tensor in tensors]
         self._before = [*map(dict.copy, self._tables)]
 
-    def restore(self, names: Sequence[str]) -> set[str]:
-        """Takes back what the call has assigned, and returns those attributes' dotted names."""
-        changed: set[str] = set()
+    def assigned(self) -> dict[str, object]:
+        """The new values, by their dotted names."""
+        return {f"{name}.{key}": table[key] for name, table, _, key in self._changed()}
+
+    def reset(self) -> None:
+        """The next call may get the same tensors."""
+        for _, table, before, key in self._changed():
+            del table[key]
+            if key in before:
+                table[key] = before[key]
+
+    def _changed(self) -> Iterator[tuple[str, dict[str, Any], dict[str, Any], str]]:
         if _native.stamps(self._tables) == _native.stamps(self._before):
-            return changed
-        for name, table, before in zip(names, self._tables, self._before, strict=True):
+            return
+        for name, table, before in zip(self._names, self._tables, self._before, strict=True):
             for key, value in list(table.items()):
                 is_same = structure.same_parts([before.get(key)], [value])
                 if kinds.is_a(value, _CAN_BE_STATE) and not is_same:
-                    changed.add(f"{name}.{key}")
-                    del table[key]
-                    table |= {key: before[key]} if key in before else {}
-        return changed
+                    yield name, table, before, key

@@ -11,14 +11,12 @@ import torch
 from torch2jax._calling import numbers, trees
 from torch2jax._calling.target import Args, Kwargs
 from torch2jax._errors import BridgeError, OutgrownError, TryAgain
-from torch2jax._modules import original_weights
+from torch2jax._modules import lost_state, modes, original_weights
 from torch2jax._modules.constants import Followers
-from torch2jax._modules.modes import with_training_mode
 from torch2jax._modules.module_target import (
     Method,
     ModuleTarget,
     by_name_if_bound,
-    lost_state_error,
 )
 from torch2jax._modules.ownership import Ownership
 from torch2jax._modules.places import place_of
@@ -49,6 +47,11 @@ class Trainable(ModuleTarget):
         self._by_id = {id(weight.example): weight for weight in originals if weight.trainable}
         self._storages = {torch_private.storage_id(weight.example) for weight in originals}
         template, method, reaches_originals = template_of(ownership, originals, splitting.is_layer)
+        # A cache that was made from the weights would answer in place of `params`.
+        renewal = modes.drop_caches(template, originals)
+        if renewal is modes.Renewal.FAILED:
+            template, method, _ = template_of(ownership, originals, splitting.is_layer)
+        self._remakes_caches = renewal is modes.Renewal.IN_EVERY_CALL
         super().__init__(template, method)
         self._watched = (
             [w for w in originals if w.role is not Role.ATTRIBUTE] if reaches_originals else []
@@ -106,7 +109,7 @@ class Trainable(ModuleTarget):
     def in_mode(self, training: bool | None, norms_training: bool | None) -> "Trainable":
         """The same target in another mode, which may differ for the normalisation layers."""
         other = copy.copy(self)
-        other.source, other.method = with_training_mode(*self.roots, training, norms_training)  # type: ignore[call-arg]
+        other.source, other.method = modes.with_training_mode(*self.roots, training, norms_training)  # type: ignore[call-arg]
         other._forget_calls()
         return other
 
@@ -168,7 +171,7 @@ class Trainable(ModuleTarget):
         return f"Pass mutable={mutable!r} when wrapping it."
 
     def _lost(self, names: Collection[str]) -> BridgeError:
-        return lost_state_error(names, self._option(names))
+        return lost_state.needs_option(names, self._option(names))
 
     def _blueprint(self, module: torch.nn.Module, method: Method) -> Blueprint:
         self._followers.catch_up()
@@ -199,6 +202,8 @@ class Trainable(ModuleTarget):
     def _invoke(self, blueprint: Blueprint, twin: Twin, args: Args, kwargs: Kwargs) -> object:
         if self._base:
             self._base.verify()
+        if self._remakes_caches:
+            modes.pass_through_train_mode(twin.module)
         if not self._watched:
             return super()._invoke(blueprint, twin, args, kwargs)
         with original_weights.OriginalWeightGuard(self._watched) as watch:
@@ -227,6 +232,8 @@ class Trainable(ModuleTarget):
             index = self._indices.get(edit.name)
             if index is not None and self._is_carried(blueprint, index, edit):
                 left[index] = edit.new
+                if self.weights[index].trainable and isinstance(edit.new, torch.nn.Parameter):
+                    others.append(edit)  # A trial finds out where the new parameter comes from.
             else:
                 self._refuse_new_weight(edit)
                 others.append(edit)

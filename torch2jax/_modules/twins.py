@@ -1,4 +1,4 @@
-"""A twin is a module's submodules, made anew to hold one call's tensors. It shares all the rest.
+"""A twin is a copy of what a module owns, made to hold one call's tensors.
 
 To swap tensors in the user's own module would race with the user's code, since JAX may run a call
 later and on another thread. A backward that enters the module again, as a checkpoint's does, would
@@ -8,37 +8,47 @@ also find other weights than its forward had.
 import functools
 import operator
 import re
+import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torch2jax._errors import TryAgain
 from torch2jax._modules import module_keys
 from torch2jax._modules.constants import Constants
-from torch2jax._modules.numpy_arrays import WatchedArrays
-from torch2jax._modules.ownership import Ownership
+from torch2jax._modules.numpy_arrays import ArrayCopies, Copy
+from torch2jax._modules.ownership import Ownership, Through
 from torch2jax._modules.places import is_sequence, place_of, route_to
-from torch2jax._modules.weights import Role, Weight, registered, unusable_if_lazy
-from torch2jax._objects import kinds, structure
+from torch2jax._modules.weights import (
+    Role,
+    Weight,
+    is_alias,
+    is_freed,
+    registered,
+    unusable_if_lazy,
+)
+from torch2jax._objects import arrays, kinds, structure
 from torch2jax._objects.kinds import ITEMS, Contents
 from torch2jax._objects.structure import Change, Structure
 from torch2jax._torch import torch_private
+from torch2jax._torch.tensors import has_memory
+
+# The numbers and the like that the user has changed since a blueprint was made, each under the id
+# of its holder and its name there. A change makes a new table.
+Updates = Mapping[tuple[int, str], tuple[object, ...]]
 
 
 class Edit(NamedTuple):
-    """One attribute, entry of a dict, or whole list that a call has changed."""
+    """One attribute, entry of a dict, or whole collection that a call has changed."""
 
     name: str
-    change: Change
-    old: object  # None if there was none. For a list, the members that it had.
+    old: object  # None if there was none. For a collection, the members that it had.
     new: object
     is_saved: bool  # Whether it is a parameter or a buffer that `state_dict` has.
-    # The name, or that of its dict if it is a new entry whose key is no word. Such a key, as the
-    # number of a hook, may be another in every call.
-    family: str
 
 
 def name_of(recorded: Structure, identity: int, entry: str = "") -> str:
@@ -52,64 +62,119 @@ class Blueprint:
 
     def __init__(
         self,
-        module: torch.nn.Module,
-        method: object,
+        ownership: Ownership,
         weights: Sequence[Weight],
-        changed: Iterable[int],
         is_left_in_place: Callable[[torch.Tensor], bool],
         users_module: torch.nn.Module,
     ) -> None:
-        """`changed` has the ids of objects that a call has changed: each twin gets its own."""
-        self.module, self.weights = module, weights
-        self.ownership = ownership = Ownership(module, method)
-        slots = [place_of(module, weight.name) for weight in weights]
+        module, recorded = ownership.module, ownership.structure
+        self.module, self.weights, self.ownership = module, weights, ownership
+        places = [place_of(module, weight.name) for weight in weights]
         # An attribute is set by its name, since a number has no identity to be found by.
         self.placeholders = [
             None if weight.role is Role.ATTRIBUTE else table[key]
-            for weight, (_, table, key) in zip(weights, slots, strict=True)
+            for weight, (_, table, key) in zip(weights, places, strict=True)
         ]
         names = {id(tensor): name for name, tensor, _ in registered(module)}
-        taken, nodes = set(map(id, self.placeholders)), ownership.structure.nodes
+        taken = set(map(id, self.placeholders))
         others = [
-            tensor
-            for tensor in ownership.structure.arrays()
-            if kinds.is_a(tensor, torch.Tensor) and id(tensor) not in taken
-            if id(tensor) in names or id(tensor) in ownership.owned
-            if not (torch.nn.parameter.is_lazy(tensor) or is_left_in_place(tensor))  # type: ignore[arg-type]
+            array
+            for array in recorded.arrays()
+            if id(array) not in taken and (id(array) in names or id(array) in ownership.owned)
         ]
-        own = [*(id(holder) for holder, *_ in slots), *changed]
-        self.copied = ownership.needed_for([*taken, *map(id, others)], own)
-        self.key_classes = module_keys.key_classes(ownership, self.copied, users_module)
-        held = {id(part) for i in self.copied for parts in nodes[i].held.values() for part in parts}
-        self.constants = Constants(
-            {
-                names.get(id(t)) or name_of(ownership.structure, id(t)): t  # type: ignore[misc]
-                for t in others
-                if id(t) in held
-            },
-            set(names.values()),
+        aliases = _aliases_among([a for a in others if id(a) not in names], self.placeholders)
+        others = [a for a in others if id(a) in aliases or _can_replace(a, is_left_in_place)]
+        holders = [id(holder) for holder, *_ in places]
+        self.copied = ownership.needed_for(
+            {*taken, *map(id, others)}, [*holders, *ownership.changeable()]
         )
-        # A call's tensor has the attributes of the one that it stands for, and shares their values.
-        originals = [t for t in (*self.placeholders, *self.constants.originals) if t is not None]
-        self.tensor_attributes = [value for t in originals for value in vars(t).values()]
-        self.tensor_names = [*(weight.name for weight in weights), *self.constants.names]
-        self.arrays = {
-            name_of(ownership.structure, id(array)): array
-            for array in ownership.structure.arrays()
-            if type(array) is np.ndarray and id(array) in ownership.owned
+        # An array that no copy holds stays where it is, since a call's own could not be put there.
+        tensors = {id(t) for t in (*self.placeholders, *others) if id(t) in recorded.nodes}
+        contents = (recorded.nodes[identity].held for identity in self.copied | tensors)
+        held = {id(part) for each in contents for parts in each.values() for part in parts}
+        by_name: dict[str, Any] = {
+            names.get(id(array)) or name_of(recorded, id(array)): array
+            for array in others
+            if id(array) in held
         }
-        self.watched_arrays = WatchedArrays(ownership, self.arrays)
-        self._watch = Structure([module, method], _only(self.copied | ownership.owned, True))
+        self.aliases = {n: aliases[id(a)] for n, a in by_name.items() if id(a) in aliases}
+        self.arrays = ArrayCopies({n: a for n, a in by_name.items() if type(a) is np.ndarray})
+        constants = by_name.keys() - self.aliases.keys() - {*self.arrays.names}
+        self.constants = Constants(
+            {name: tensor for name, tensor in by_name.items() if name in constants},
+            set(names.values()),
+            functools.partial(ownership.is_named, module),
+        )
+        # What `Twin.load` takes, in order, and what each of those stands for.
+        self.tensor_names = [
+            *(weight.name for weight in weights),
+            *self.constants.names,
+            *self.aliases,
+            *self.arrays.names,
+        ]
+        self.originals = [*self.placeholders, *map(by_name.get, self.tensor_names[len(weights) :])]
 
+        self.keys = module_keys.Keys(ownership, self.copied, users_module)
         parts = list(module.modules())
         self.modes = bytes(bool(part.training) for part in parts)
         self.has_attention = any(isinstance(p, torch.nn.MultiheadAttention) for p in parts)
         tables = torch_private.BACKWARD_HOOK_TABLES
         self.has_backward_hooks = any(vars(part).get(name) for part in parts for name in tables)
-        self._idle: list[Twin] = []
+        self.hooks = ownership.hook_numbers
+        self.updates: Updates = {}
+        self.weight_names = {weight.name for weight in weights}
+        self._has_served = False
+        self.idle: list[Twin] = []
+        self._is_current, self._has_caught_up = True, False
+        self._outdated_by: list[Change] = []
+        recorded.watch_only(self.copied | tensors)
 
-    def is_current(self) -> bool:
-        return not self._watch.changes() and self.constants.are_current()
+    def catch_up(self) -> bool:
+        """Follow what the user has changed, and say whether twins can do so without a new walk."""
+        # An interrupt must not leave a blueprint that has taken over only half of a change.
+        was_current, self._is_current = self._is_current, False
+        if not (was_current and self.constants.are_current()):
+            return False
+        changes = self.ownership.structure.refresh(reads_all=not self._has_caught_up)
+        self._has_caught_up = True
+        if changes:
+            changes = [change for change in changes if not structure.is_global(change.name)]
+            self._outdated_by = [change for change in changes if not self._can_pass_on(change)]
+            if self._outdated_by:
+                return False
+            self.updates = {**self.updates, **{(id(c.node.value), c.name): c.new for c in changes}}
+            if any(change.name == "training" for change in changes):
+                self.modes = bytes(bool(part.training) for part in self.module.modules())
+        self._is_current = True
+        return True
+
+    def is_outdated_by_unnamed(self) -> bool:
+        """Whether `catch_up` has failed for a change that no code of the module can reach."""
+        named, is_named = (
+            self.ownership.named() if self._outdated_by else (),
+            self.ownership.is_named,
+        )
+        return any(
+            id(node.value) not in named or not is_named(node.value, name)
+            for node, name, _, _ in self._outdated_by
+        )
+
+    def _can_pass_on(self, change: Change) -> bool:
+        """Whether a twin may share both the old and the new value with the user's module."""
+        node, name, old, new = change
+        if id(node.value) not in self.copied:
+            return False
+        if self.ownership.is_named(node.value, name):
+            return all(map(_is_plain, (*old, *new)))
+        replaced = {*self.copied, *map(id, self.originals)}
+        return all(_is_plain(part) or id(part) not in replaced for part in (*old, *new))
+
+    def in_order(
+        self, weights: Sequence[Any], constants: Sequence[object], arrays: Sequence[Copy]
+    ) -> list[object]:
+        """One call's values for `Twin.load`."""
+        aliases = [weights[index].detach() for index in self.aliases.values()]
+        return [*weights, *constants, *aliases, *(array for array, _ in arrays)]
 
     def take(self, tensors: Sequence[object], held: list[object] | None) -> "Twin":
         """A twin that holds `tensors`. It is in use until `release`, or until `held` is dropped."""
@@ -117,19 +182,52 @@ class Blueprint:
             twin = loan.twin  # For another row of a loop, with the same weights.
         else:
             try:
-                twin = self._idle.pop()
+                twin = self.idle.pop()
             except IndexError:
                 twin = Twin(self)
             if held is not None:
-                held.append(_Loan(self._idle, twin, tensors))
-        twin.load(tensors)
+                held.append(_Loan(self.idle, twin, tensors))
+        twin.load(tensors, self.updates)
         twin.may_be_entered = held is not None
         return twin
 
     def release(self, twin: "Twin") -> None:
+        if not self._has_served and self.keys.take_out(twin.copies):
+            self.idle = []
+            raise TryAgain("files a submodule in a table that other code holds too")
+        self._has_served = True
         if not twin.may_be_entered:
             next(twin.steps_to_unload(), None)
-            self._idle.append(twin)
+            self.idle.append(twin)
+
+
+def _can_replace(array: Any, is_left_in_place: Callable[[torch.Tensor], bool]) -> bool:
+    if not kinds.is_a(array, torch.Tensor):
+        return type(array) is np.ndarray and arrays.can_change(array)
+    if torch.nn.parameter.is_lazy(array) or is_left_in_place(array):
+        return False
+    return not is_freed(array)
+
+
+def _aliases_among(candidates: Sequence[Any], placeholders: Sequence[Any]) -> dict[int, int]:
+    """By the id of each kept `weight.detach()`, which follows training in torch: its weight."""
+    indices: dict[int, list[int]] = {}
+    tensors = [each for each in candidates if kinds.is_a(each, torch.Tensor) and has_memory(each)]
+    for index, placeholder in enumerate(placeholders if tensors else ()):
+        if placeholder is not None:
+            indices.setdefault(torch_private.storage_id(placeholder), []).append(index)
+    return {
+        id(tensor): index
+        for tensor in tensors
+        for index in indices.get(torch_private.storage_id(tensor), ())
+        if is_alias(tensor, placeholders[index])
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    if kinds.is_a(value, tuple):
+        return all(map(_is_plain, tuple.__iter__(value)))
+    return kinds.kind_of(value) is None and not (callable(value) or kinds.is_a(value, np.ndarray))
 
 
 class _Loan:
@@ -144,38 +242,29 @@ class _Loan:
         twin.on_return = weakref.ref(self, functools.partial(next, steps))
 
     def is_of(self, blueprint: Blueprint, tensors: Sequence[object]) -> bool:
-        return self._idle is blueprint._idle and all(map(operator.is_, self._tensors, tensors))
-
-
-def _only(chosen: set[int], with_tensors: bool) -> structure.Select:
-    def select(value: object, held: Contents) -> Contents | None:
-        if not (with_tensors if kinds.is_a(value, torch.Tensor) else id(value) in chosen):
-            return None
-        return {name: parts for name, parts in held.items() if not structure.is_global(name)}
-
-    return select
+        return self._idle is blueprint.idle and all(map(operator.is_, self._tensors, tensors))
 
 
 class Twin:
-    """`load` takes the weights, and then the constants."""
+    """It has a copy of all that the module owns, so whatever changes there is the call's doing."""
 
     may_be_entered = False  # Whether a backward may have run it since it was loaded.
     on_return: object = None
 
     def __init__(self, blueprint: Blueprint) -> None:
-        ownership = blueprint.ownership
+        ownership, self._updates = blueprint.ownership, blueprint.updates
         made = ownership.structure.copies(blueprint.copied, unusable_if_lazy(ownership.module))
-        if blueprint.key_classes:
-            module_keys.assign(blueprint.key_classes, made)
+        blueprint.keys.assign(made)
         self.module: torch.nn.Module = made[id(ownership.module)]
         self.method = made.get(id(ownership.method), ownership.method)
+        self.copies, self.shared = made, ownership.structure.nodes
         self._registries: dict[int, torch.nn.Module] = {}
         for part in self.module.modules():
             # On CUDA it would move the weights into one new block, which `torch.func` refuses.
             if isinstance(part, torch.nn.RNNBase):
                 vars(part)["flatten_parameters"] = tuple  # The cheapest call that does nothing.
             self._registries |= dict.fromkeys(map(id, torch_private.module_tables(part)), part)
-        self._tensors = [*blueprint.placeholders, *blueprint.constants.originals]
+        self._tensors: list[Any] = list(blueprint.originals)
         # Each is a dict or a list, a key in it, and the index of the tensor that goes there.
         self._slots: list[tuple[Any, Any, int]] = []
         attributes = {
@@ -188,11 +277,24 @@ class Twin:
         routes = [route_to(self.module, name) for name in attributes.values()]
         new_tuples = [part for route in routes for part in route if isinstance(part, tuple)]
 
-        self.own = {id(copy) for copy in (*made.values(), *new_tuples)}
-        select = _only(self.own | ownership.owned, with_tensors=False)
-        self.structure = Structure([self.module, self.method, *blueprint.tensor_attributes], select)
-        on_module = self.structure.reachable(map(id, (self.module, self.method)), lambda *_: True)
-        self.on_tensors = self.structure.nodes.keys() - on_module  # Objects that weights hold.
+        # A call's tensor has the attributes of the one that it stands for, or the copies of those.
+        self._on_tensors = {
+            index: {name: made.get(id(value), value) for name, value in vars(tensor).items()}
+            for index, tensor in enumerate(blueprint.originals)
+            if kinds.is_a(tensor, torch.Tensor) and vars(tensor)
+        }
+        names = blueprint.tensor_names
+        on_tensors = types.SimpleNamespace(**{names[i]: t for i, t in self._on_tensors.items()})
+
+        own = *made.values(), *new_tuples, *self._on_tensors.values(), on_tensors
+        self.own = owned = set(map(id, own))
+
+        def select(value: object, held: Contents) -> Contents | None:
+            if id(value) not in owned or kinds.is_a(value, torch.Tensor):
+                return None
+            return {name: parts for name, parts in held.items() if not structure.is_global(name)}
+
+        self.structure = Structure([self.module, self.method, on_tensors], select, Through(owned))
         self._find_slots()
         self._unloaded = [(table, key, table[key]) for table, key, _ in self._slots]
         self._cleanups: list[Callable[[], object]] = []
@@ -207,7 +309,7 @@ class Twin:
         self._rebuilt = {identity: node for identity, node in nodes.items() if identity in rebuilt}
         self._refilled: list[Change] = []
         for identity, node in nodes.items():
-            if identity in rebuilt or identity not in self.own:
+            if identity in rebuilt:
                 continue
             for name, parts in node.held.items():
                 places = [place for place, part in enumerate(parts) if id(part) in indices]
@@ -218,12 +320,15 @@ class Twin:
                     pairs = zip(slots, places, strict=True)
                     self._slots += [(*slot, indices[id(parts[place])]) for slot, place in pairs]  # type: ignore[misc]
 
-    def load(self, tensors: Sequence[object]) -> None:
+    def load(self, tensors: Sequence[object], updates: Updates) -> None:
+        """`tensors` stand for the blueprint's `originals`."""
         if self._cleanups:
             next(self.steps_to_unload(), None)
         if self.may_be_entered:
             list(starmap(operator.setitem, self._unloaded))
             structure.undo(self.structure.changes())
+        if updates is not self._updates:
+            self._follow(updates)
         if self._refilled:
             self._cleanups += *self._emptying, self._swapped.clear
         for table, key, index in self._slots:
@@ -233,7 +338,17 @@ class Twin:
             self._swapped |= (made := structure.copies_of(self._rebuilt, given))
             for node, name, parts, _ in self._refilled:
                 node.kind.fill(node.value, {name: tuple([made.get(id(p), p) for p in parts])})
+        for index, table in self._on_tensors.items():
+            vars(tensors[index]).update(table)
         self._stamps = self.structure.stamps()
+
+    def _follow(self, updates: Updates) -> None:
+        for (identity, name), parts in updates.items():
+            node = self.structure.nodes.get(id(self.copies[identity]))
+            if node and self._updates.get((identity, name)) is not parts:
+                node.kind.fill(node.value, {name: parts})
+                node.held[name] = parts
+        self._updates = updates
 
     def changes(self, tensors: Sequence[object]) -> list[Edit]:
         """What has been assigned since `tensors` were loaded."""
@@ -242,37 +357,29 @@ class Twin:
         swapped = self._swapped or dict(zip(map(id, self._tensors), tensors, strict=True))
         changes = self.structure.changes(self._stamps, swapped, self.own)
         for change in changes:
-            if id(change.node.value) in self.own:
-                self._cleanups += _steps_to_undo(change)
+            self._cleanups += _steps_to_undo(change)
         return [edit for change in changes for edit in self._edits(change)]
 
     def _edits(self, change: Change) -> list[Edit]:
         node, name, old, new = change
-        numbered: set[str] = set()
+        pairs: dict[str, tuple[object, object]] = {"": (old, node.value)}
         if name != ITEMS:
             pairs = {f".{name}": (old[0] if old else None, new[0] if new else None)}
-        elif not kinds.is_a(node.value, dict):
-            pairs = {"": (old, node.value)}
-        else:
-            before, after = (
-                {repr(k): v for k, v in zip(p[::2], p[1::2], strict=True)} for p in (old, new)
-            )
+        # Any other key, such as the number of a hook, may be another in every call.
+        elif kinds.is_a(node.value, dict) and {str}.issuperset(map(type, (*old[::2], *new[::2]))):
+            before, after = (dict(zip(p[::2], p[1::2], strict=True)) for p in (old, new))
             pairs = {
-                f"[{key}]": (before.get(key), after.get(key))
+                f"[{key!r}]": (before.get(key), after.get(key))
                 for key in before | after
                 if not structure.same_parts([before.get(key)], [after.get(key)])
             }
-            keys = (repr(key) for key in new[::2] if not kinds.is_a(key, str))
-            numbered = {f"[{key}]" for key in keys if key not in before}
         part = self._registries.get(id(node.value))
         return [
             Edit(
                 self._name_of(id(node.value), step),
-                change,
                 was,
                 now,
                 part is not None and torch_private.is_persistent(part, step[2:-2]),
-                self._name_of(id(node.value), "" if step in numbered else step),
             )
             for whole, values in pairs.items()
             for step, was, now in _by_entry(whole, *values)

@@ -112,7 +112,7 @@ def named(module: torch.nn.Module, name: str) -> object:
                 f"mutable names {name!r}, which is on a tensor. Keep it on the module."
             )
         holder, table, key = place_of(module, name)
-        return table[key] if key in table else getattr(holder, key)
+        return table[key] if key in table else getattr(holder, key)  # A default of its class.
     except (AttributeError, KeyError, IndexError, TypeError):
         raise ValueError(
             f"mutable names {name!r}, but {type(module).__name__} has no such attribute. If its "
@@ -158,6 +158,19 @@ def attributes_of(original: torch.Tensor) -> dict[str, Any]:
 
 def is_customized(original: torch.Tensor) -> bool:
     return has_memory(original) and (type(original) not in PLAIN or bool(vars(original)))
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether its storage was resized to 0. To copy it would crash."""
+    is_odd = type(tensor) not in PLAIN or tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return not (is_odd or tensor.layout != torch.strided or has_memory(tensor))
+
+
+def is_alias(tensor: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether it is `weight.detach()` or `weight.data`."""
+    with torch_private.plain_tensors():
+        is_same = tensor.dtype == weight.dtype and tensor.is_set_to(weight)
+        return is_same and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
 
 
 def stand_in(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

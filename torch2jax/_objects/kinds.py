@@ -262,14 +262,6 @@ def instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
     return (*own, *(step for each in inner for step in instructions(each)))
 
 
-def assigned_cells(function: types.FunctionType) -> list[types.CellType]:
-    """The variables of its closure that it assigns itself, with `nonlocal`."""
-    steps = instructions(function.__code__)
-    names = {step.argval for step in steps if step.opname == "STORE_DEREF"}
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return [cell for name, cell in cells if name in names]
-
-
 def module_members(
     module: types.ModuleType, names: Iterable[str], leave_out: Sequence[object] = ()
 ) -> list[object]:

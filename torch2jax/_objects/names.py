@@ -24,6 +24,7 @@ class Names(NamedTuple):
     read: frozenset[str]
     # The attributes and variables that it assigns, or whose contents it changes.
     written: frozenset[str]
+    assigned: frozenset[str]  # The variables of a closure that it assigns, as with `nonlocal`.
 
 
 @functools.lru_cache(4096)
@@ -41,7 +42,9 @@ def names_in(code: types.CodeType) -> Names:
     read = {s.argval for s in named if _start(s) not in blind or s.argval in _ADDING_METHODS}
     written = {step.argval for step in named if _start(step) in changing}
 
-    found = [attributes, variables, set(_strings(code.co_consts)), read, written]
+    assigned = {step.argval for step in named if step.opname == "STORE_DEREF"}
+
+    found = [attributes, variables, set(_strings(code.co_consts)), read, written, assigned]
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             for own, inner in zip(found, names_in(constant), strict=True):
