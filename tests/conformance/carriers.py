@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import torch
 
-from conformance.cases import ROWS, as_vector, leaves
+from conformance.cases import ROWS, as_real, as_vector, leaves
 from conformance.columns import EACH, INNER, OUTER
 from conformance.tasks import BOTH, variant
 from torch2jax import torch2jax, wrap_module
@@ -115,8 +115,12 @@ class Pack(Carrier):
         return functools.partial(torch2jax(_Opaque(pack), *self._examples()), rng=self._key)
 
 
-class OneModule(Carrier):
-    """One task of a module for `wrap_module`, with each weight an array of its own."""
+class Alone(Carrier):
+    """One task, whose arguments and results are the call's own.
+
+    In a pack, torch makes every result and cotangent anew. That hides the faults of an operator
+    that takes the address of XLA's memory, or that reads a row from the start of its storage.
+    """
 
     def _group(self, task, index):
         return f"{index:03}"
@@ -128,19 +132,33 @@ class OneModule(Carrier):
         first = _first(*slots[0])
         return array.reshape(*array.shape[: array.ndim - first.dim()], first.numel())
 
+    def _in_order(self, x, fixed):
+        return [array for _, array in sorted((x | fixed).items(), key=lambda p: p[0][2:])]
+
+    def _wrapped(self):
+        call = self.tasks[0].case.call
+        results = lambda tensors: [as_real(result) for result in leaves(call(tensors))]
+        wrapped = torch2jax(_Opaque(results), self._in_order(*self._examples()))
+
+        def f(x, fixed):
+            found = wrapped(self._in_order(x, fixed), rng=self._key)
+            return jax.numpy.concatenate([result.ravel().astype(float) for result in found])
+
+        return f
+
+
+class OneModule(Alone):
+    """One task of a module for `wrap_module`, with each weight an array of its own."""
+
     def _wrapped(self):
         case = self.tasks[0].case
         names = [*dict(case.module.named_parameters()), *dict(case.module.named_buffers())]
         names = [f"inner.{name}" for name in names]
-
-        def in_order(x, fixed):
-            return [array for _, array in sorted((x | fixed).items(), key=lambda p: p[0][2:])]
-
-        examples = in_order(*self._examples())[len(names) :]
+        examples = self._in_order(*self._examples())[len(names) :]
         apply, params, state = wrap_module(_AsVector(case), examples)
 
         def f(x, fixed):
-            arrays = in_order(x, fixed)
+            arrays = self._in_order(x, fixed)
             weights = dict(zip(names, arrays, strict=False))
             given = [{name: weights[name] for name in table} for table in (params, state)]
             vector, new = apply(*given, arrays[len(names) :], rng=self._key)

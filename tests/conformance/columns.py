@@ -28,6 +28,7 @@ class Column(NamedTuple):
     expected: Callable  # From a function that gives the reference's row (i, j).
     sums_rows: bool = False  # Whether an argument without rows gets the sum of theirs.
     audited: bool = False  # Whether finite differences are asked even if the two sides agree.
+    alone: bool = False  # Whether one task also goes through the bridge with nothing around it.
 
 
 def _value(f, x, fixed, c, t):
@@ -98,14 +99,15 @@ COLUMNS = [
     Column("vmap(vmap)", 2, 0, False, None, None, _vmap(_vmap(_value, INNER)),
            lambda row: [[row(i, j).value() for j in EACH] for i in EACH]),
     Column("vmap(grad)", 1, 1, True, _FEW, None, _vmap(_grad, cotangents=0), _gradients),
-    Column("grad(vmap)", 1, 1, True, _FEW, None, _grad_of_vmap, _gradients, sums_rows=True),
+    Column("grad(vmap)", 1, 1, True, _FEW, None, _grad_of_vmap, _gradients, sums_rows=True,
+           alone=True),
     Column("vmap(vmap(grad))", 2, 1, True, _GRID, None, _vmap(_vmap(_grad, INNER, 0), OUTER, 0),
            lambda row: [[row(i, j).pull(ROWS * i + j) for j in EACH] for i in EACH]),
     Column("vmap(jacrev)", 1, 1, True, _FEW, None, _vmap(_jacrev),
            lambda row: [[row(i).pull(c) for c in EACH] for i in EACH]),
     Column("vmap(jacfwd)", 1, 1, False, None, _FEW, _vmap(_jacfwd),
            lambda row: [[row(i).push(t) for t in EACH] for i in EACH]),
-    Column("jvp(grad)", 0, 2, True, 0, 0, _jvp_of_grad, _product, audited=True),
+    Column("jvp(grad)", 0, 2, True, 0, 0, _jvp_of_grad, _product, audited=True, alone=True),
     Column("grad(jvp)", 0, 2, True, 0, 0, _grad_of_jvp, _product),
     Column("grad(grad)", 0, 2, True, 0, 0, _grad_of_grad, _product),
     Column("jacfwd(jacfwd)", 0, 2, False, None, _FEW, _jacfwd_of_jacfwd,

@@ -7,7 +7,7 @@ import warnings
 import jax
 import numpy as np
 
-from conformance.carriers import OneModule, Pack
+from conformance.carriers import Alone, OneModule, Pack
 from conformance.columns import COLUMNS
 from conformance.reference import Reference, ShapeDependsOnValues
 from conformance.report import VERDICTS
@@ -55,6 +55,9 @@ def _tasks(references, column, skipped):
 def _verdicts(tasks):
     if tasks:
         yield from _carry(Pack(tasks))
+    if ordinary := [task for task in tasks if task.column.alone and not task.case.special]:
+        # The first with most results among those that map the most arguments.
+        yield from _carry(Alone([max(ordinary, key=lambda t: (min(t.masks), t.reference.outputs))]))
     if modules := [task for task in tasks if task.case.module and not task.case.special]:
         # One task also goes through `wrap_module`: that of the module with the most weights.
         yield from _carry(OneModule([max(modules, key=lambda task: len(task.masks))]))

@@ -54,7 +54,7 @@ class _HessianPushforward(Pushforward):
         tangents = self.linear_operands(tensors)
         taped, results = self.take_graph(run, token), None
         if self._product:
-            primals, inner_token, cotangents = self._product.split(operands)
+            primals, inner_token, cotangents = self._split(operands)
             results = graphs.product(
                 run, self._product, -inner_token, primals, cotangents, tangents
             )
@@ -64,11 +64,17 @@ class _HessianPushforward(Pushforward):
 
     def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
         if self._product and self._tangent_graphs and self._tangent_graphs.is_true_gradient:
-            inner_primals, _, cotangents = self._product.split(primals)
+            inner_primals, _, cotangents = self._split(primals)
             if product := self._product.by_two_backwards(run, inner_primals, cotangents):
                 return product
             self._tangent_graphs.is_true_gradient = not self._product.moved
         return super().linear_map(run, primals, taped)
+
+    def _split(self, operands: Tensors) -> tuple[Tensors, torch.Tensor, Tensors]:
+        """The pullback's primals, its token, and cotangents that its backward may write to."""
+        assert isinstance(self.inner, Pullback)
+        token = self.inner.token
+        return operands[:token], operands[token], self.inner.linear_operands(operands)
 
 
 REPLACEMENTS: dict[object, type] = {Taped: _ExtensibleTaped, Pushforward: _HessianPushforward}
@@ -82,11 +88,6 @@ class _Product(NamedTuple):
     moved: Indices  # The inputs that have tangents.
     moved_outputs: Indices  # The outputs whose cotangents have tangents.
     wanted: Indices  # The inputs to take the gradient for.
-
-    def split(self, operands: Tensors) -> tuple[Tensors, torch.Tensor, Tensors]:
-        """The pullback's operands as primals, token and cotangents."""
-        count = len(self.forward.inputs)
-        return operands[:count], operands[count], operands[count + 1 :]
 
     def by_two_backwards(self, run: Run, primals: Tensors, cotangents: Tensors) -> LinearMap | None:
         both = tuple(sorted({*self.moved, *self.wanted}))

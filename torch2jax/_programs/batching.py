@@ -102,7 +102,7 @@ class Batched(Derived):
         for row in range(size):
             operands = [_at_start_of_storage(rows[row]) for rows in columns.values()]
             results.append(body(run, replaced(tensors, tuple(columns), operands)))
-        return [torch.stack(column) for column in zip(*results, strict=True)]
+        return [torch.stack([*map(_with_own_cotangent, ys)]) for ys in zip(*results, strict=True)]
 
     def _rows_of_unmapped(
         self, index: int, tensor: torch.Tensor, size: int
@@ -148,6 +148,15 @@ def _at_start_of_storage(rows: torch.Tensor) -> torch.Tensor:
     would read the first row.
     """
     return rows.clone() if rows.storage_offset() else rows
+
+
+def _with_own_cotangent(row: torch.Tensor) -> torch.Tensor:
+    """A row's result, whose cotangent will begin its storage as that of a call of its own would.
+
+    The backward of `stack` gives each row a view of the batch's cotangent, from which a backward
+    that uses `as_strided` would read the first row. A flip of no axes is a copy in both directions.
+    """
+    return row.flip(()) if row.requires_grad else row
 
 
 class Shared(Derived):
