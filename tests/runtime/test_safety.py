@@ -129,7 +129,7 @@ def test_an_input_that_a_failed_call_kept_stays_valid(mode):
         (lambda x: x.to_sparse(), r"output\['y'\] has layout torch.sparse_coo.*to_dense"),
         (lambda x: x.to("meta"), r"output\['y'\] is on device meta, but the call runs on"),
         (lambda x: 1.0, r"output\['y'\] has shape \(\), but had shape"),
-        (lambda x: "text", r"structure {'y': .*'text'.*}, but had structure {'y': tensor}"),
+        (lambda x: "text", r"output\['y'\] is of type str"),
     ],
 )
 def test_a_result_unlike_the_traced_one_is_named(later, message, transform, mode):

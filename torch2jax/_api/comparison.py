@@ -65,6 +65,7 @@ class Comparison:
         specs = (*pick(function.inputs, self.wrt), *pick(function.outputs, self.of))
         dtypes = [torch.float64, function.options.autocast, *(spec.dtype for spec in specs)]
         self.tolerance = max(torch.finfo(dtype).eps for dtype in dtypes if dtype) ** 0.5
+        self._has_graph = False  # Whether plain torch has found a way from a result to an input.
         self.directions = [
             Direction(
                 _noise(pick(function.outputs, self.of), seed),
@@ -119,12 +120,16 @@ class Comparison:
         for order, factor in enumerate(factors, 1):
             terms = [(y * j2t(c)).real.sum() for y, c in zip(results, factor, strict=True)]
             total = sum(terms[1:], terms[0])
-            if not total.requires_grad:
-                return [torch.zeros_like(leaf) for leaf in leaves]
-            gradients = torch.autograd.grad(
-                total, leaves, create_graph=order < len(factors), materialize_grads=True
-            )
-            results = [gradient.to_dense().conj() for gradient in gradients]
+            gradients: Sequence[torch.Tensor | None] = [None] * len(leaves)
+            if total.requires_grad:
+                gradients = torch.autograd.grad(
+                    total, leaves, create_graph=order < len(factors), allow_unused=True
+                )
+            self._has_graph |= any(gradient is not None for gradient in gradients)
+            results = [
+                torch.zeros_like(leaf) if gradient is None else gradient.to_dense().conj()
+                for leaf, gradient in zip(leaves, gradients, strict=True)
+            ]
         return [result.detach().clone() for result in results]
 
     def _plain_gradient(self, operands: Arrays, direction: Direction) -> Tensors:
@@ -239,7 +244,22 @@ class Comparison:
         if reason := self._not_comparable(True):
             return reason
         found = self._gradient(self.operands, self.directions[0])
-        return self._compare(found, self._gradients, self._engine(self._latest("vjp")))
+        outcome = self._compare(found, self._gradients, self._engine(self._latest("vjp")))
+        if not self._has_graph and outcome_of(self._has_slope, None)[0]:
+            return False, "zero, since no result has an autograd graph, although the results move"
+        return outcome
+
+    def _has_slope(self) -> Outcome:
+        """Whether a result changes twice as much for twice the step, as none does at a jump."""
+
+        def results_at(step: float) -> np.ndarray:
+            pairs = zip(pick(self.operands, self.wrt), self.directions[0].tangents, strict=True)
+            moved = [x + step * (1 + abs(x)) * t for x, t in pairs]
+            results = pick(self._plain(replaced(self.operands, self.wrt, moved)), self.of)
+            return np.concatenate([_numbers(result).ravel() for result in results])
+
+        start, near, far = (results_at(n * self.tolerance) for n in range(3))
+        return bool((abs(far - 2 * near + start) < abs(near - start) / 2).any()), ""
 
     def forward_mode(self) -> Outcome:
         """<cotangent, J tangent> must equal <plain torch's gradient, tangent>."""

@@ -47,6 +47,11 @@ def _number(name: str, leaf: object) -> numbers.Number:
     if isinstance(leaf, numbers.Number):
         return leaf
     kind = type(leaf).__name__
+    if trees.is_static(leaf):
+        raise BridgeError(
+            f"{name} is of type {kind}, but JAX expects an array there. It needs a structure that "
+            "does not depend on values: always return the same one."
+        )
     remedy = "Leave it out, or return the tensors in it as a list or a dict."
     if kinds.is_plain_class(type(leaf)):
         remedy = f"It holds tensors, so call torch2jax.register_container({kind})."

@@ -138,10 +138,10 @@ def open_results(value: Any) -> object:
         return open_results([child for _, child in layouts.by_torchs_registry(value)[0]])
     if parts := special_arrays.take_apart(value):  # A key in `output_shapes`.
         return Opened(value, *parts)
-    return StaticValue(value) if _is_static(value) else value
+    return StaticValue(value) if is_static(value) else value
 
 
-def _is_static(leaf: object) -> bool:
+def is_static(leaf: object) -> bool:
     """Whether a leaf of a result is neither data nor a holder of any."""
     if isinstance(leaf, numbers.Number | Iterator | MappingView):
         return False
@@ -163,8 +163,8 @@ def plain(tree: object) -> object:
         return [plain(child) for child in tree]
     if isinstance(tree, Mapping):
         return {key: plain(child) for key, child in layouts.fields(tree).items()}
-    is_static = not jax.tree_util.is_tree_node(type(tree)) and _is_static(tree)
-    return StaticValue(tree) if is_static else tree
+    is_leaf = not jax.tree_util.is_tree_node(type(tree))
+    return StaticValue(tree) if is_leaf and is_static(tree) else tree
 
 
 def outline(structure: PyTreeDef) -> str:

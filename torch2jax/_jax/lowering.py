@@ -77,6 +77,8 @@ def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
                 f"{devices} devices would do so. Keep that state in wrap_module, or pass it in and "
                 "return it. For one call on each shard, use jax.shard_map."
             )
+    if can_split:
+        sharding.warn_of_gathered_operands(program, module.module, context.abstract_mesh, operands)
     if partitioned and program.may_draw and not (can_split and program.seen_to_draw):
         program = program.derive(Shared)
 

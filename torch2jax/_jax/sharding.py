@@ -6,6 +6,7 @@ mix any other axis, so that is never split unless the user says so.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +15,13 @@ from jax.experimental.custom_partitioning import (
     SdyShardingRule,
     custom_partitioning,
 )
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from torch2jax import _dtypes
 from torch2jax._programs.program import Program, Spec
+from torch2jax._runtime.fallback_warnings import WHOLE_BATCH, warn_once
 
 Arrays = Sequence[jax.Array]
 Operands = Sequence[jax.Array | np.ndarray]
@@ -61,6 +65,7 @@ def unify(program: Program, operands: Operands) -> Operands:
         return operands
     axes = _level_axes(program.inputs, types)
     varying = frozenset().union(*map(_varying_axes, types))
+    _warn_of_whole_batch(program, lambda index: _is_split(types[index]))
     unified = []
     for operand, found, spec in zip(operands, types, program.inputs, strict=True):
         wanted = _partition(spec, axes)
@@ -71,6 +76,70 @@ def unify(program: Program, operands: Operands) -> Operands:
             operand = jax.lax.pcast(operand, tuple(sorted(missing)), to="varying")
         unified.append(operand)
     return unified
+
+
+def _warn_of_whole_batch(program: Program, is_split: Callable[[int], bool]) -> None:
+    """`is_split` says whether the operand at an index is sharded along its first axis."""
+    function = program.function
+    if program.rows or function.options.out_specs is not None:
+        return
+    for index in range(function.weights, len(function.inputs) - function.seeded):
+        if function.inputs[index].shape and is_split(index):
+            warn_once(function, WHOLE_BATCH, function.inputs[index].name)
+
+
+def _is_split(found: jax.core.ShapedArray) -> bool:
+    return _count(found.sharding.mesh, found.sharding.spec[0]) > 1
+
+
+def warn_of_gathered_operands(
+    program: Program, module: ir.Module, mesh: AbstractMesh, operands: Sequence[ir.Value]
+) -> None:
+    """For an Auto mesh, on which only XLA will know how an operand is sharded.
+
+    An operand counts as sharded if it is made from values with as many rows, back to a constraint
+    or an argument of the whole program that is sharded by rows.
+    """
+
+    def splits_rows(attribute: ir.Attribute) -> bool:
+        first = sdy.TensorShardingAttr(attribute).dimension_shardings[:1]
+        axes = [axis for each in first for axis in sdy.DimensionShardingAttr(each).axes]
+        names = {sdy.AxisRefAttr(axis).name for axis in axes}
+        return any(mesh.shape[name] > 1 for name in mesh.auto_axes if name in names)
+
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    attributes: Any = main.arg_attrs if "arg_attrs" in main.attributes else ()
+    batches = [
+        argument
+        for argument, given in zip(main.arguments, attributes, strict=False)
+        if "sdy.sharding" in given and splits_rows(given["sdy.sharding"])
+    ]
+
+    def is_split(index: int) -> bool:
+        size, pending, seen = _rows(operands[index]), [operands[index]], set()
+        for value in pending:
+            if value in seen or _rows(value) != size:
+                continue
+            seen.add(value)
+            maker = value.owner
+            if isinstance(maker, sdy.ShardingConstraintOp):
+                found = splits_rows(maker.sharding)
+            elif not isinstance(maker, ir.Block):
+                found = False
+                pending += maker.operands
+            elif maker == main.entry_block:
+                found = value in batches
+            else:  # What calls this loop's body or inner function is yet to be lowered.
+                found = size in map(_rows, batches)
+            if found:
+                return True
+        return False
+
+    _warn_of_whole_batch(program, is_split)
+
+
+def _rows(value: ir.Value) -> list[int]:
+    return value.type.shape[:1] if isinstance(value.type, ir.RankedTensorType) else []
 
 
 def varying_everywhere(array: jax.Array) -> jax.Array:
@@ -162,7 +231,7 @@ def split_by_rows(
     return whole
 
 
-def _count(mesh: Mesh, entry: MeshAxes) -> int:
+def _count(mesh: Mesh | AbstractMesh, entry: MeshAxes) -> int:
     return math.prod(mesh.shape[name] for name in _names(entry))
 
 

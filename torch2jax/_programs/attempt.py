@@ -46,6 +46,8 @@ class Observed:
     drew = False  # Whether it drew random numbers.
     took_gradients = False  # Whether it called `torch.autograd.grad`.
     met_custom_backward = False
+    # Whether a derivative was zero because no result had a graph. None unless a first run looked.
+    lacks_graph: bool | None = None
     written_inputs: Sequence[int] = ()
     kept_inputs: Sequence[int] = ()  # Those that something still held when it had returned.
     # The names of the tensors that a module keeps in torch, and wrote to.

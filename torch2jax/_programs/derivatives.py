@@ -10,7 +10,9 @@ from torch2jax._errors import BridgeError, TryAgain
 from torch2jax._programs import audit, repeated_effects, stored_tensors, tape, written_state
 from torch2jax._programs.graph import Graph, LinearMap
 from torch2jax._programs.program import Body, Derived, Indices, Program, Run, Spec, Tensors, pick
-from torch2jax._torch import remedies
+from torch2jax._programs.records import Strategy
+from torch2jax._torch import remedies, signals, torch_private
+from torch2jax._torch.tensors import unwrap
 
 # Forward mode by pulls takes one backward pass for each number in the result.
 MOST_PULLS = 4096
@@ -91,17 +93,17 @@ class Linear(Derived):
         taped = self.tape.take(run, token) if run.held is None else None
         return None if taped and run.strategy.is_fallback and not taped.autograd else taped
 
-    def record(self, run: Run, primals: Tensors) -> Graph:
+    def record(self, run: Run, primals: Tensors, wrt: Indices = ()) -> Graph:
         """Run the forward again. It must then give what it gave when its token was made."""
         attempt, effects = run.attempt, self.function.traits.side_effects
         if effects and not self.inner.passes:
             writes = attempt.observed.backward_writes or repeated_effects.BackwardWrites()
             attempt.observed.backward_writes = writes
             writes.pause()
-            graph = stored_tensors.record(run, self.inner, primals, self.wrt)
+            graph = stored_tensors.record(run, self.inner, primals, wrt or self.wrt)
             writes.watch(effects)
         else:
-            graph = stored_tensors.record(run, self.inner, primals, self.wrt)
+            graph = stored_tensors.record(run, self.inner, primals, wrt or self.wrt)
         if run.held is None and attempt.observed.first_results is not None:
             is_exact = not self.higher_order  # Else other kernels run, which round in other ways.
             attempt.observed.first_results.verify(run, self.inner.outputs, graph.outputs, is_exact)
@@ -111,6 +113,30 @@ class Linear(Derived):
         if not self.inner.passes:  # A gradient without a graph is one that is constant.
             graph.refuse_detached(self.of, self.inner.outputs)
         return graph
+
+    def graph_at(self, run: Run, primals: Tensors, taped: Graph | None) -> Graph:
+        graph = self.checked(taped) if taped else self.record(run, primals)
+        if run.attempt.plan.first_run and not self.inner.passes:
+            observed = run.attempt.observed
+            if observed.lacks_graph is not False:  # In a loop, one row with a graph decides.
+                observed.lacks_graph = self._lacks_graph(run, primals, graph)
+        return graph
+
+    def _lacks_graph(self, run: Run, primals: Tensors, graph: Graph) -> bool:
+        """Whether the function seems to leave autograd, rather than to be constant."""
+        if any(root.requires_grad for root in graph.roots):
+            return False
+        if _are_whole(pick(graph.outputs, self.of)) and not _are_whole(pick(primals, self.wrt)):
+            return False  # A mask, a count or a label, whose derivative is zero indeed.
+        every = tuple(i for i, spec in enumerate(self.inner.inputs) if spec.differentiable)
+        if run.attempt.observed.lacks_graph or every == self.wrt:
+            return True
+        # It may just not use the inputs at `wrt`, as a vector field need not use the time.
+        if not run.vmapped:  # A taped graph does not say by which strategy it could be recorded.
+            run = run._replace(strategy=Strategy(autograd=True, loops=len(run.rows)))
+        with signals.suppress_errors():
+            return not any(root.requires_grad for root in self.record(run, primals, every).roots)
+        return False
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
         return self._map_at(run, tensors)(run, self.linear_operands(tensors), False)
@@ -148,7 +174,7 @@ class Pullback(Linear):
     def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
         if not taped and primals[0] is None:  # See `Plan.expects_graph`.
             raise TryAgain("has to run its forward again")
-        graph = self.checked(taped) if taped else self.record(run, primals)
+        graph = self.graph_at(run, primals, taped)
         if graph.stored:
             stored_tensors.forget(graph)
         if not (self.function.weights and graph.has_custom_backward):
@@ -185,7 +211,7 @@ class Pushforward(Linear):
 
     def linear_map(self, run: Run, primals: Tensors, taped: Graph | None) -> LinearMap:
         record = functools.partial(self.record, run, primals)
-        graph = self.checked(taped) if taped else record()
+        graph = self.graph_at(run, primals, taped)
         if not run.strategy.by_pulls:
             return graph.pushforward(run, self.of)
         shapes = [(y.shape, y.dtype) for y in pick(graph.outputs, self.of)]
@@ -203,6 +229,13 @@ class Pushforward(Linear):
 
     def restricted(self, results: Indices) -> Program:
         return self.inner.derive(Pushforward, self.wrt, tuple(pick(self.of, results)))
+
+
+def _are_whole(tensors: Tensors) -> bool:
+    """Whether they hold only whole numbers."""
+    with torch_private.outside_transforms():
+        values = [unwrap(tensor).detach().real.double() for tensor in tensors]
+        return all(torch.equal(value, value.round()) for value in values)
 
 
 def _refuse_too_many_pulls(outputs: list[tuple[torch.Size, torch.dtype]]) -> None:

@@ -1,4 +1,4 @@
-"""Says, once for each function, that it has left the fast way for good."""
+"""Says, once for each function, that it has left the fast way for good or has met a trap."""
 
 import contextlib
 import inspect
@@ -16,6 +16,35 @@ Line = tuple[str, int]
 
 _NOT_THE_USERS = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, _errors, os))
 _said: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+
+NO_GRAPH = (
+    "its derivative is zero, because none of its results has an autograd graph. That happens under "
+    "torch.no_grad, after .detach(), and in code that autograd cannot see, such as an AOTInductor "
+    "package or a kernel that takes raw pointers. Give such code a backward with "
+    "torch.autograd.Function, or call the eager model. If the results are meant as constants, "
+    "apply jax.lax.stop_gradient to them."
+)
+WHOLE_BATCH = (
+    "{} is sharded, but every device gathers it and computes the whole result, since the function "
+    "may mix its rows. If the rows are independent, pass out_specs= when wrapping it, or call it "
+    "under jax.vmap or jax.shard_map. If it does need them all, replicate the argument first with "
+    "jax.sharding.reshard or jax.lax.with_sharding_constraint."
+)
+
+
+def warn_once(function: RootFunction, message: str, *details: object) -> None:
+    """`details` fill the message's blanks. It is said once, whatever they are."""
+    if function.source is None or message in _said_of(function):
+        return
+    _said_of(function).add(message)
+    text = f"{function.name}: {message.format(*details)}"
+    warnings.warn_explicit(text, UserWarning, *_first_line(function.source))
+
+
+def _said_of(function: RootFunction) -> set[str]:
+    with contextlib.suppress(TypeError):  # Not every callable takes a weak reference.
+        return _said.setdefault(function.source, set())
+    return _said.setdefault(function, set())
 
 
 def users_line(error: BaseException) -> Line | None:
@@ -48,9 +77,7 @@ def warn(
     was_silenced = not function.options.use_torch_vjp and (is_old_style or has_custom_backward)
     if was_silenced or not (why_autograd or why_loop) or function.source is None:
         return
-    said: set[str] = set()
-    with contextlib.suppress(TypeError):  # Not every callable takes a weak reference.
-        said = _said.setdefault(function.source, said)
+    said = _said_of(function)
     news = {kind for kind, why in (("autograd", why_autograd), ("loop", why_loop)) if why} - said
     said |= news | ({"autograd", "loop"} if is_old_style else set())
     if not news:

@@ -175,6 +175,8 @@ class StrategySearch:
                 self._rule_out_failures(attempt)
             finally:  # Its warning may be raised as an error.
                 program.function.traits.revision += 1
+        if attempt.observed.lacks_graph:
+            fallback_warnings.warn_once(program.function, fallback_warnings.NO_GRAPH)
 
     def _note_hidden_write(self) -> None:
         """Some kernels ask for a tensor's address, but leave a copy-on-write one to other kernels.
