@@ -15,6 +15,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import host_bound as deep
 import jax
 import lora
+import sampling
 import small_steps as small
 import sweep
 import torch
@@ -54,6 +55,8 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("MLP, as an Equinox layer", partial(w.layer_step, w.equinox_step), WRAP_MODULE, 1.05),
     ("KeOps step", w.keops_loss, TORCH, 1.08),
     ("vmap(grad), 1,024 rows", w.gradient_per_row, TORCH, 1.5),
+    ("Categorical, 4,096 rows with a key each", sampling.actions, sampling.ONE_KEY, 3),
+    ("Decoding a token of GPT-2", sampling.decoding, TORCH, 1.15),
     ("Per example, MLP", partial(w.gradient_per_example, w.mlp_with_dropout), TORCH, 3),
     ("Per example, encoder", partial(w.gradient_per_example, w.layer_with_dropout), TORCH, 3),
     ("Per example, narrow LSTM", partial(w.lstm_per_example, 32, 200), TORCH, 1),
@@ -111,6 +114,7 @@ def rows(pattern: str, quick: bool) -> Iterator[Row]:
     jobs["Start-up"] = partial(start_up, 2 if quick else 7)
     jobs["Deep Llama, first gradient"] = partial(first_gradient, 1 if quick else 3)
     jobs |= {"Peak memory, 2 * x": peak_of_doubling, "Peak memory, MiniLM": peak_of_minilm}
+    jobs["Peak memory, decoding"] = sampling.peak_of_decoding
     for first, int8 in itertools.product((False, True), repeat=2):
         jobs[f"Peak memory, LoRA, {first=}, {int8=}"] = partial(lora.peak_memory, int8, first)
     absent = False

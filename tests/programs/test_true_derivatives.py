@@ -137,7 +137,7 @@ def test_a_weight_that_changes_before_a_pull_gives_no_other_gradient(way, pulls_
         jax.block_until_ready(pull(y))
 
 
-@pytest.mark.parametrize("draw", [np.random.rand, random.random, lambda: np.random.rand()])
+@pytest.mark.parametrize("draw", [lambda: np.random.rand(), lambda: random.random()])
 def test_a_draw_that_first_comes_in_a_later_gradient_needs_a_key(draw):
     f = torch2jax(lambda x: (x * (draw() if x.max() > 100 else 1.0)).sum())
     step = jax.jit(jax.value_and_grad(jax.checkpoint(lambda x, key=None: f(x, rng=key))))

@@ -296,7 +296,8 @@ class RowDraws:
         if name == "set_state":
             states = self._copy(args[0])[1]
             with torch_private.plain_draws():
-                return stream.set_states([state.clone() for state in states])
+                stream.set_states([state.clone() for state in states])
+            return None
         if name != "manual_seed" and (name == "seed" or len(set(stream.seeds)) > 1):
             self.refuse(f"asks for the generator's {name}, which differs from row to row")
         return getattr(stream, name)(*args)
