@@ -47,6 +47,16 @@ def concrete_value(operand: object) -> jax.Array | np.ndarray | None:
     return np.asarray(value) if isinstance(value, int | float | complex) else value
 
 
+def variables_in(size: Any) -> set[str]:
+    """The names in a symbolic size."""
+    return size._get_vars()
+
+
+def size_at(size: Any, values: Mapping[str, int]) -> int:
+    """A size, with these values for the variables in it if it is symbolic."""
+    return int(size._evaluate(values)) if jax.export.is_symbolic_dim(size) else size
+
+
 def allow_everywhere(effect: type[Effect]) -> None:
     """Let an effect appear under jit, control flow, checkpoint and custom rules.
 

@@ -60,6 +60,12 @@ def inside_call() -> bool:
 
 
 def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
+    for spec in program.inputs:
+        if any(map(jax.export.is_symbolic_dim, spec.shape)):
+            raise TypeError(
+                f"{program.function.name}: {spec.name} has a symbolic shape, which serves "
+                "jax.eval_shape, but torch needs sizes to run. Export with concrete shapes."
+            )
     if program.skipped:
         return [mlir.ir_constant(np.zeros(aval.shape, aval.dtype)) for aval in ctx.avals_out]
     module = ctx.module_context

@@ -1,5 +1,7 @@
 """Reads `output_shapes`."""
 
+from typing import Any
+
 import jax
 import torch
 
@@ -13,9 +15,17 @@ from torch2jax._tracing.arguments import Call
 from torch2jax._tracing.probe import Findings
 
 
+def _is_size(value: object) -> bool:
+    return isinstance(value, int) or jax.export.is_symbolic_dim(value)
+
+
+def _size(value: Any) -> int:
+    return value if _is_size(value) else int(value)
+
+
 def _is_bare_shape(leaf: object) -> bool:
     return isinstance(leaf, torch.Size) or (
-        isinstance(leaf, list | tuple) and bool(leaf) and all(isinstance(n, int) for n in leaf)
+        isinstance(leaf, list | tuple) and bool(leaf) and all(map(_is_size, leaf))
     )
 
 
@@ -45,7 +55,7 @@ def declared_outputs(
             outputs.append((name, tuple(leaf), _common_float(arguments, name)))
         elif hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
             dtype = _dtypes.to_torch(leaf.dtype, f"{name} in output_shapes")
-            outputs.append((name, tuple(map(int, leaf.shape)), dtype))
+            outputs.append((name, tuple(map(_size, leaf.shape)), dtype))
         else:
             raise TypeError(
                 f"output_shapes gives {leaf!r} for {name}. Use jax.ShapeDtypeStruct(shape, dtype)."
