@@ -5,6 +5,7 @@ import queue
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from functorch.compile import make_boxed_func
@@ -68,7 +69,7 @@ def in_torch(net, names, x):
     return value, (dict(zip(names, slopes, strict=True)), slope)
 
 
-WAYS = ["trainable"]
+WAYS = ["frozen", "trainable", "base in torch"]
 
 
 @pytest.mark.parametrize("declared", [None, lambda x: x], ids=["probed", "declared"])
@@ -161,9 +162,18 @@ def test_a_warm_step_neither_waits_nor_runs_again_nor_copies_a_base(gpu, way, ki
 def warm_step_that_writes_late(gpu, way, late):
     net = on_gpu(gpu, Asks(queue.SimpleQueue(), late))
     loss, params = loss_of(way, net)
-    step = jax.jit(loss)
+    step = jax.jit(jax.value_and_grad(loss, 1))
     warm_waits(gpu, lambda: step(params, X))
     return lambda x: jax.block_until_ready(step(params, x)), params, net
+
+
+def test_a_frozen_module_that_writes_and_asks_is_left_as_it_was(gpu):
+    seen = queue.SimpleQueue()
+    net = on_gpu(gpu, nn.Sequential(Asks(seen), nn.BatchNorm1d(4), Asks(seen)))
+    before = copy.deepcopy(net.state_dict())
+    step = jax.jit(jax.value_and_grad(loss_of("frozen", net)[0], 1))
+    assert not warm_waits(gpu, lambda: step({}, X))
+    assert_close(dict(net.state_dict()), dict(before), 0)
 
 
 def test_a_late_write_to_a_weight_that_was_only_asked_for_is_refused(gpu):
@@ -180,3 +190,12 @@ def test_one_that_torch_does_not_count_fails_a_later_call(gpu):
     with pytest.raises(ERRORS, match=r"earlier call of Asks writes to its parameter weight"):
         step(X)
     assert_close(params["weight"], net.weight, 0)
+
+
+def test_a_late_write_to_a_frozen_weight_that_was_only_asked_for_is_reported(gpu):
+    step, _, net = warm_step_that_writes_late(gpu, "frozen", lambda w: w.detach().add_(1))
+    with pytest.raises(ERRORS, match="has written to weight"):
+        step(X + 100)
+    once = np.array(net.weight.tolist())
+    step(X + 100)
+    assert_close(net.weight, once, 0)

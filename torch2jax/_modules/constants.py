@@ -1,7 +1,12 @@
-"""The tensors of a module that stay in torch. A call gets them read-only, so they never change."""
+"""The tensors of a module that stay in torch. A call gets them read-only, so they never change.
+
+One that a call writes to, or asks for the address of, is copied for each call instead. On a GPU
+that would hold a frozen base twice, since cuDNN, Triton and compiled code ask for addresses only to
+read. So there one that was only asked for is lent as it is, and a later write is found afterwards.
+"""
 
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 
 import torch
 
@@ -46,6 +51,7 @@ class Constants:
         }
         self._layout = self._read_layout()
         self._aliases: list[torch.Tensor] = []
+        self._unmarked: dict[int, torch.Tensor] = {}
         self._elsewhere: dict[torch.device, list[int]] = {}
 
     def _read_layout(self) -> list[object]:
@@ -67,7 +73,7 @@ class Constants:
         return not self.dense or self._layout == self._read_layout()
 
     def for_call(
-        self, attempt: Attempt, copied: Container[str]
+        self, attempt: Attempt, copied: Container[str], unmarked: Collection[str]
     ) -> tuple[list[torch.Tensor], list[int]]:
         """A tensor for each, and the indices of those among them that are writable copies."""
         device = attempt.device
@@ -81,12 +87,17 @@ class Constants:
             elsewhere = [i for i in self._may_move if not device.holds(self.originals[i])]
             self._elsewhere[device.torch_device] = elsewhere
         needs_copies = elsewhere or copied or self._always_copied or attempt.plan.seeks_writes
-        if not (needs_copies or self._has_subclasses):
+        if not (needs_copies or unmarked or self._has_subclasses):
             return self._aliases, []
         lent, writable = list(self._aliases), []
-        for index in elsewhere:
-            with torch_private.outside_transforms():
-                lent[index] = read_only.alias(device.fetch(self.originals[index]))
+        with torch_private.outside_transforms():
+            for index in self.indices_of(unmarked):
+                if index not in self._unmarked:
+                    self._unmarked[index] = self._alias(self.originals[index], is_marked=False)
+                lent[index] = self._unmarked[index]
+            for index in elsewhere:
+                moved = device.fetch(self.originals[index])
+                lent[index] = read_only.alias(moved, self.names[index] not in unmarked)
         for index, name in enumerate(self.names):
             if name in copied or name in self._always_copied:
                 lent[index] = lent[index].clone()
@@ -96,6 +107,9 @@ class Constants:
                 continue
             writable.append(index)
         return self.with_classes(lent), writable
+
+    def indices_of(self, names: Collection[str]) -> list[int]:
+        return [index for index, name in enumerate(self.names) if name in names] if names else []
 
     def with_classes(self, lent: list[torch.Tensor]) -> list[torch.Tensor]:
         """With their classes and attributes."""
@@ -114,14 +128,14 @@ class Constants:
                 tensors[index] = tensors[index].clone()
         return self.with_classes(tensors)
 
-    def storages(self, lent: Sequence[torch.Tensor]) -> list[int]:
-        if lent is not self._aliases or not self._are_all_dense:
+    def storages(self, lent: Sequence[torch.Tensor], writable: Sequence[int]) -> list[int]:
+        if writable or not self._are_all_dense:
             lent = [tensor for tensor in lent if has_memory(tensor)]
         return list(map(torch_private.storage_id, lent))
 
     @staticmethod
-    def _alias(original: torch.Tensor) -> torch.Tensor:
-        alias = read_only.alias(original)
+    def _alias(original: torch.Tensor, is_marked: bool = True) -> torch.Tensor:
+        alias = read_only.alias(original, is_marked)
         if type(original) in PLAIN:
             vars(alias).update(vars(original))
         if isinstance(original, torch.nn.Parameter):
@@ -139,9 +153,22 @@ class Constants:
                     return torch_private.lazy_clone(original.detach())
                 return read_only.revealing_copy(lent)
 
-    def were_written(self, lent: Sequence[torch.Tensor], writable: Sequence[int]) -> list[str]:
-        """After an attempt that `seeks_writes`: the names of those that it needs copies of."""
-        return [self.names[index] for index in writable if _was_written(lent[index])]
+    def were_written(
+        self, lent: Sequence[torch.Tensor], writable: Sequence[int], overwritten: set[str]
+    ) -> list[str]:
+        """After an attempt that `seeks_writes`: the names of those that cannot be read-only.
+
+        Those that it did more to than ask for their address are also added to `overwritten`.
+        """
+        found = [index for index in writable if _was_written(lent[index])]
+        for index in found:
+            copy = unwrap(lent[index])
+            if _count_writes(copy) or differs(self.originals[index], copy):
+                overwritten.add(self.names[index])
+        return [self.names[index] for index in found]
+
+    def count_writes(self, indices: Sequence[int]) -> list[int]:
+        return [_count_writes(self.originals[index]) for index in indices]
 
     def has_changed(self, index: int, lent: torch.Tensor) -> bool:
         """Whether a call has left other values in its tensor, or might have on other data."""
@@ -150,7 +177,7 @@ class Constants:
         return (is_written and self.names[index] not in self.registered) or differs(original, lent)
 
     def forget_aliases(self) -> None:
-        self._aliases = []
+        self._aliases, self._unmarked = [], {}
 
 
 class Followers:
@@ -196,6 +223,14 @@ def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if has_memory(tensor):
         return [tensor]
     return [dense for part in torch_private.parts_of(tensor) for dense in _dense_parts(part)]
+
+
+def _count_writes(tensor: torch.Tensor) -> int:
+    """An inference tensor has no count, but torch refuses an operator that would write to it."""
+    if tensor.is_inference():
+        return 0
+    parts = () if type(tensor) in PLAIN else torch_private.parts_of(tensor)
+    return torch_private.version(tensor) + sum(map(_count_writes, parts))
 
 
 def _was_written(copy: torch.Tensor) -> bool:

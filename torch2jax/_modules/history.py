@@ -31,6 +31,8 @@ class Tried:
     calls: list[Arguments] = dataclasses.field(default_factory=list)  # Those that it came after.
     revision: int = 0  # That of the `History`, when it had come after all of them.
     has_seen_stand_ins: bool = False  # Whether it came after them while it was traced.
+    # The tensors in torch that it was seen to write to, and not only to ask for the address of.
+    overwritten: set[str] = dataclasses.field(default_factory=set)
 
 
 # By the user's module, since `prefill` and `decode` may each have a wrapper.

@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import torch
@@ -14,7 +14,7 @@ from torch2jax._calling import trees
 from torch2jax._calling.target import Args, Arguments, Kwargs, NeedsTrial, Target
 from torch2jax._errors import BridgeError
 from torch2jax._modules import lost_state, tripwires
-from torch2jax._modules.constants import is_worth_sharing
+from torch2jax._modules.constants import Constants, is_worth_sharing
 from torch2jax._modules.history import History
 from torch2jax._modules.hook_removal import keeping_hooks
 from torch2jax._modules.ownership import Ownership
@@ -24,7 +24,7 @@ from torch2jax._modules.twins import Blueprint, Edit, Twin
 from torch2jax._modules.weights import Weight, refuse_shared_write
 from torch2jax._programs.program import Run, Tensors
 from torch2jax._programs.records import FunctionTraits
-from torch2jax._torch import patches, torch_private
+from torch2jax._torch import patches, read_only, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.thread_state import Undo, protected
 
@@ -104,11 +104,15 @@ class ModuleTarget(Target):
         constants = blueprint.constants
         lent: list[torch.Tensor] = []
         writable: list[int] = []
+        unmarked: list[int] = []
         if constants.originals:
-            lent, writable = constants.for_call(attempt, traits.written_constants)
+            copied, as_they_are = self._writable_constants(constants, attempt.device, traits)
+            lent, writable = constants.for_call(attempt, copied, as_they_are)
+            unmarked = constants.indices_of(as_they_are)
+        counts = unmarked and constants.count_writes(unmarked)
         arrays = blueprint.arrays.take()
         tensors = blueprint.in_order(self._as_the_module_holds(weights), lent, arrays)
-        storages = lent and constants.storages(lent)
+        storages = lent and constants.storages(lent, writable)
         twin = blueprint.take(tensors, run.held)
         attributes = TensorAttributes(blueprint.tensor_names, tensors)
         try:
@@ -119,15 +123,20 @@ class ModuleTarget(Target):
                 attributes.reset()
             written_arrays = blueprint.arrays.release(arrays)
             if attempt.plan.seeks_writes:
-                attempt.observed.written_constants |= {*constants.were_written(lent, writable)}
-                attempt.observed.find_written_constants = functools.partial(
-                    constants.were_written, lent, writable
-                )
+                overwritten = self._history.tried_by(traits).overwritten
+                find = functools.partial(constants.were_written, lent, writable, overwritten)
+                attempt.observed.written_constants |= {*find()}
+                attempt.observed.find_written_constants = find
             blueprint.release(twin)
-        if lent and constants.storages(lent) != storages:  # It assigned `.data`, which is no write.
+        if unmarked and counts != (now := constants.count_writes(unmarked)):
+            pairs = zip(unmarked, counts, now, strict=True)
+            self._report_writes([constants.names[i] for i, old, new in pairs if old != new], traits)
+        if (
+            lent and constants.storages(lent, writable) != storages
+        ):  # It assigned `.data`, which is no write.
             constants.forget_aliases()
             writable = list(range(len(lent)))
-        self._verify(result)
+        self._verify(result, run)
         new_weights, edits = self._new_weights(blueprint, weights, tensors, edits)
         may_need_trial = edits or on_tensors or written_arrays or writable or self._history.revision
         if may_need_trial and attempt.plan.sees_values:
@@ -141,6 +150,24 @@ class ModuleTarget(Target):
             left = written | on_tensors | {edit.name: edit.new for edit in edits}
             self._refuse_lost_state(blueprint, run, traits, left, set(written))
         return result, new_weights
+
+    def _writable_constants(
+        self, constants: Constants, device: Device, traits: FunctionTraits
+    ) -> tuple[Collection[str], Collection[str]]:
+        """The names of those that a call gets copies of, and of those that it gets as they are."""
+        asked_for = {*constants.names} if traits.needs_addresses else traits.written_constants
+        if not (asked_for and device.reads_are_costly):
+            return asked_for, ()
+        overwritten = self._history.tried_by(traits).overwritten
+        return asked_for & overwritten, asked_for - overwritten
+
+    def _report_writes(self, names: list[str], traits: FunctionTraits) -> NoReturn:
+        self._history.tried_by(traits).overwritten.update(names)
+        raise read_only.WroteToOriginal(
+            f"has written to {', '.join(names)} of the module in torch. Earlier calls only asked "
+            "for its address, so on a GPU it was lent as it is. Later calls get a copy. Load its "
+            "old value again."
+        )
 
     def _invoke_with_tripwires(
         self, blueprint: Blueprint, twin: Twin, args: Args, kwargs: Kwargs
@@ -275,7 +302,7 @@ class ModuleTarget(Target):
     def _as_the_module_holds(self, weights: Tensors) -> Sequence[object]:
         return weights
 
-    def _verify(self, result: object) -> None:
+    def _verify(self, result: object, run: Run) -> None:
         """Refuse a result that does not come from the call's own weights."""
 
     def _new_weights(

@@ -6,9 +6,9 @@ import torch
 
 from torch2jax._errors import BridgeError
 from torch2jax._modules.weights import Weight
-from torch2jax._programs import audit
+from torch2jax._programs.program import Nodes
 from torch2jax._torch import torch_private
-from torch2jax._torch.tensors import has_memory, unwrap
+from torch2jax._torch.tensors import has_memory
 
 # These read no values, so `net.weight.device` is fine.
 _DESCRIBE = {"size", "dim", "numel", "__len__", "is_floating_point", "__hash__", "element_size"}
@@ -23,13 +23,11 @@ def _refusal(weight: Weight) -> BridgeError:
     )
 
 
-def refuse_in_graph(results: Sequence[object], originals: Mapping[int, Weight]) -> None:
+def refuse_in_graph(nodes: Nodes, originals: Mapping[int, Weight]) -> None:
     """For every call. It finds a trainable weight by whatever route, if autograd saw it."""
-    # `torch.func` records its graph on wrappers, so beneath them there is usually none to walk.
-    roots = [unwrap(leaf) for leaf in results if isinstance(leaf, torch.Tensor)]
-    for node in audit.nodes_between(roots, ()):
-        if weight := originals.get(id(getattr(node, "variable", None))):
-            raise _refusal(weight)
+    leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]  # type: ignore[attr-defined]
+    for identity in filter(originals.__contains__, map(id, leaves)):
+        raise _refusal(originals[identity])
 
 
 class OriginalWeightGuard(torch.overrides.TorchFunctionMode):

@@ -23,7 +23,8 @@ from torch2jax._modules.places import place_of
 from torch2jax._modules.template import FrozenBase, Splitting, template_of
 from torch2jax._modules.twins import Blueprint, Edit, Twin
 from torch2jax._modules.weights import PLAIN, Role, attributes_of, view_like
-from torch2jax._programs.program import Tensors
+from torch2jax._programs import audit
+from torch2jax._programs.program import Nodes, Run, Tensors
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory, unwrap
 
@@ -212,13 +213,17 @@ class Trainable(ModuleTarget):
             raise watch.found
         return result
 
-    def _verify(self, result: object) -> None:
-        if type(result) is not torch.Tensor:
-            original_weights.refuse_in_graph(
-                jax.tree.leaves(trees.open_results(result)), self._by_id
-            )
-        elif unwrap(result).requires_grad:
-            original_weights.refuse_in_graph([result], self._by_id)
+    def _verify(self, result: object, run: Run) -> None:
+        if run.held is not None and not run.func_levels:  # `Graph` is about to walk these nodes.
+            run.held.insert(0, audit.NodeCheck(self._refuse_originals))
+        elif type(result) is not torch.Tensor or unwrap(result).requires_grad:
+            # `torch.func` records on wrappers, so beneath them there is usually no graph to walk.
+            leaves = jax.tree.leaves(trees.open_results(result))
+            roots = [unwrap(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            self._refuse_originals(audit.nodes_between(roots, ()))
+
+    def _refuse_originals(self, nodes: Nodes) -> None:
+        original_weights.refuse_in_graph(nodes, self._by_id)
 
     def _new_weights(
         self, blueprint: Blueprint, weights: Tensors, tensors: Sequence[object], edits: list[Edit]

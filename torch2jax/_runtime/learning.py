@@ -24,7 +24,7 @@ from torch2jax._runtime.strategies import is_proof, lacks_second_derivative, str
 from torch2jax._torch import torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.randomness import KeyNeeded
-from torch2jax._torch.read_only import RESIZE_REFUSED
+from torch2jax._torch.read_only import RESIZE_REFUSED, WroteToOriginal
 
 # What `torch.vmap` says of a write from a tensor with rows to one without.
 _WROTE_ROWS = re.compile(r"were not batched|inplace arithmetic|doesn't match the broadcast shape")
@@ -106,6 +106,8 @@ class StrategySearch:
 
     def can_recover(self, attempt: Attempt, error: Exception) -> bool:
         """Learn from a failed attempt, and say whether another one could succeed."""
+        if isinstance(error, WroteToOriginal):
+            return False
         self._has_failed = True
         learnt = self._learn_traits(attempt, error)
         was_refused = isinstance(error, _errors.WriteRefused) or RESIZE_REFUSED in str(error)

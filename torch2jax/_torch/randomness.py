@@ -325,7 +325,9 @@ class Draws:
 
     def intercept(self, call: RandomCall) -> object:
         """The operator's result, or `NotImplemented` to let it run."""
-        if call.name == "bernoulli" and _thread.dropout_input is not None and not self.rows:
+        # Inside a `torch.vmap`, a call without a derivative has the contiguous mask too.
+        is_mask = call.name == "bernoulli" and _thread.dropout_input is not None
+        if is_mask and not (self.rows or torch_private.is_inside_vmap()):
             return torch.empty_like(_thread.dropout_input).bernoulli_(call.arguments["p"])
         if not (call.composite or self.rows):
             result = self._draw_by_counter(call)

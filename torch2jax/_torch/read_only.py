@@ -5,11 +5,13 @@ read-only. A write is then refused before it happens. The refusal does not name 
 call is repeated on `revealing_copy`s, and from then on gets copies of just those that it wrote to.
 
 Torch counts every request for a writable address as a write, as by `data_ptr()` or `.numpy()`.
+Many GPU kernels ask for one only to read, so there `_modules/constants.py` makes an exception.
 """
 
 import torch
 
 from torch2jax import _native
+from torch2jax._errors import BridgeError
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory
 
@@ -25,13 +27,17 @@ RESIZE_REFUSED = "Trying to resize storage that is not resizable"
 _LENT = "_torch2jax_is_lent"
 
 
-def alias(tensor: torch.Tensor) -> torch.Tensor:
+class WroteToOriginal(BridgeError):
+    """A write has reached a tensor that was lent unmarked. Another attempt would hide that."""
+
+
+def alias(tensor: torch.Tensor, is_marked: bool = True) -> torch.Tensor:
     """A read-only tensor on the memory of one that stays writable. Call it outside transforms.
 
     The two share their count of writes, so a graph notices if the owner changes what it has saved.
     """
     if not has_memory(tensor):
-        rebuilt = torch_private.with_parts(tensor, alias)
+        rebuilt = torch_private.with_parts(tensor, lambda part: alias(part, is_marked))
         return tensor.detach() if rebuilt is None else rebuilt
     with torch_private.plain_tensors():
         lent = torch.Tensor.detach(tensor)
@@ -40,7 +46,8 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
             setattr(storage, _LENT, True)
             view = torch.empty(0, dtype=lent.dtype, device=lent.device)
             view.set_(storage, lent.storage_offset(), lent.shape, lent.stride())
-            mark(view)
+            if is_marked:
+                mark(view)
             if lent.is_conj() or lent.is_neg():
                 return lent.clone()
             lent.data = view
