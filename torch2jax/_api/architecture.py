@@ -12,7 +12,7 @@ import torch
 
 from torch2jax._api import pickling
 from torch2jax._api.function import torch2jax
-from torch2jax._api.module import Apply, Arrays, arrays_of, load_into, refuse_narrowing
+from torch2jax._api.module import Apply, Arrays, arrays_of, check_dtypes, load_into
 from torch2jax._api.options import options_from
 from torch2jax._errors import BridgeError
 from torch2jax._modules.modes import Mode, mode_of, with_training_mode
@@ -214,7 +214,7 @@ def split(
             "TorchModule takes a torch.nn.Module, or a function that builds one, "
             f"not {type(source).__name__}."
         )
-    refuse_narrowing(module, weights)
+    check_dtypes(module, weights, stacklevel=4)
     return architecture_of(module, method, settings, splitting), params, state, mode_of(module)
 
 

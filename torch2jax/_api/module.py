@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
@@ -193,11 +194,12 @@ def wrap_module(
     target = Trainable(module, method, splitting_from(mutable, frozen_in_torch))
     if is_unpickling:  # That must neither start JAX nor need its x64 flag.
         return Apply(target, example_args, settings)  # type: ignore[return-value]
-    refuse_narrowing(module, target.weights)
+    check_dtypes(module, target.weights, stacklevel=3)
     return Apply(target, example_args, settings), *arrays_of(target.name, target.weights)
 
 
-def refuse_narrowing(module: torch.nn.Module, weights: Sequence[Weight]) -> None:
+def check_dtypes(module: torch.nn.Module, weights: Sequence[Weight], stacklevel: int) -> None:
+    """`stacklevel` leads to the user's line, as for `warnings.warn`."""
     for name, example, role, *_ in weights:
         dtype = example.dtype
         is_narrowed = _dtypes.canonical(dtype, jax_private.x64_flag.value) != dtype
@@ -206,6 +208,13 @@ def refuse_narrowing(module: torch.nn.Module, weights: Sequence[Weight]) -> None
                 f"{type(module).__name__}: {name} is {_dtypes.TO_JAX[dtype]}, but JAX would hold "
                 "it in 32 bits. Call jax.config.update('jax_enable_x64', True), or module.float()."
             )
+    if names := [w.name for w in weights if w.trainable and w.example.is_complex()]:
+        warnings.warn(
+            f"{type(module).__name__}: {names[0]} is complex, and JAX's gradient for it is the "
+            "conjugate of torch's, so an optimizer would step the wrong way. Give the optimizer "
+            "jax.tree.map(jnp.conj, grads).",
+            stacklevel=stacklevel,
+        )
 
 
 def arrays_of(name: str, weights: Sequence[Weight]) -> tuple[Arrays, Arrays]:

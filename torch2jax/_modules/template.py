@@ -63,11 +63,17 @@ def template_of(
     given |= {id(t): type(t)() for _, t, _ in registered(module) if torch.nn.parameter.is_lazy(t)}
     held = [w.example for w in weights if w.role is not Role.ATTRIBUTE]
     storages, has_views = set(map(torch_private.storage_id, held)), False
-    for array in ownership.structure.arrays():
+    found = ownership.structure.arrays()
+    numpy = [array for array in found if type(array) is np.ndarray]
+    views = [array for array in numpy if array.base is not None]
+    for array in found:
         if id(array) in given:
             continue
         if isinstance(array, np.ndarray):
-            is_copied = type(array) is np.ndarray and arrays.can_change(array)
+            # Copies of two arrays on one piece of memory would hide that from a later check.
+            others = [o for o in (views if array.base is None else numpy) if o is not array]
+            is_shared = any(np.may_share_memory(array, other) for other in others)
+            is_copied = type(array) is np.ndarray and arrays.can_change(array) and not is_shared
         elif has_memory(array) and torch_private.storage_id(array) in storages:
             # A call gets its own in the place of a `weight.detach()` that the module owns.
             is_replaced = id(array) in ownership.owned and any(is_alias(array, w) for w in held)

@@ -80,7 +80,9 @@ class Tripwire:
             entry = collection[key]
         except KeyError:
             self._trip()
-        return Tripwire(entry, self._trip, self._trip) if is_collection(entry) else self._trip()
+        if is_collection(entry):
+            return Tripwire(entry, self._trip, self._trip)
+        return entry if type(entry) is Tripwire else self._trip()
 
 
 for _name in _READING - {*vars(Tripwire)}:
@@ -99,8 +101,8 @@ def armed(
         raise errors[0]
 
     with contextlib.ExitStack() as disarming:
-        for name in names:
-            if place := find_place(module, name):
+        for name, place in [(name, find_place(module, name)) for name in names]:
+            if place:
                 disarming.callback(_arm(place[1], place[2], functools.partial(trip, name)))
         try:
             yield

@@ -48,14 +48,15 @@ def marginal_likelihood():
     return Calling(ExactMarginalLogLikelihood(model.likelihood, model), evaluate)
 
 
-def entry(build, draw=candidates):
+def entry(build, draw=candidates, omits=()):
     # Nobody trains through a prediction: torch itself would go on using the first step's cache.
-    return Entry(build, draw, x64=True, omits=("steps",), refusals=(remedies.CALL_ONCE,))
+    return Entry(build, draw, x64=True, omits=("steps", *omits), refusals=(remedies.CALL_ONCE,))
 
 
 ENTRIES = {
     "log_expected_improvement": entry(improvement),
-    "warmed_cache": entry(warmed),
+    # `wrap_module` drops the cache, as training would.
+    "warmed_cache": entry(warmed, omits=("wrap_module",)),
     "upper_confidence_bound": entry(lambda: acquisition.UpperConfidenceBound(process(), 0.2)),
     "monte_carlo": entry(monte_carlo, lambda: candidates(2)),
     "marginal_likelihood": Entry(

@@ -1,4 +1,4 @@
-"""Torch's own quantization-aware training, whose observers update buffers in every call."""
+"""Torch's own quantization observers and spectral norm, which update buffers in every call."""
 
 import torch
 from torch import nn
@@ -28,6 +28,10 @@ def graph_mode():
     return quantize_fx.prepare_qat_fx(nn.Sequential(*layers()), configs, images().args)
 
 
+def spectral_lstm():
+    return nn.utils.parametrizations.spectral_norm(nn.LSTM(3, 2), "weight_hh_l0")
+
+
 def entry(build):
     # An observer for each channel learns its buffers' shapes in its first call.
     return Entry(build, images, stateful=True, refusals=(remedies.CALL_ONCE,))
@@ -37,4 +41,5 @@ ENTRIES = {
     "qat_per_tensor": entry(lambda: eager_mode(quantization.default_qat_qconfig)),
     "qat_fused_observers": entry(lambda: eager_mode(quantization.get_default_qat_qconfig("x86"))),
     "qat_graph_mode": entry(graph_mode),
+    "spectral_lstm": Entry(spectral_lstm, lambda: inputs(torch.randn(4, 3)), stateful=True),
 }
