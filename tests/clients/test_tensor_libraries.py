@@ -84,6 +84,22 @@ def test_jax_may_change_the_shapes_in_a_tensordict(tensordict):
     assert jax.lax.fori_loop(0, 3, lambda _, td: step(td), td)["b"].sum() == 64
 
 
+def test_jax_arrays_may_be_put_into_a_tensordict(tensordict, jit):
+    step = torch2jax(lambda td: td.set("x", td["x"] * td["action"]))
+
+    def rollout(x, actions):
+        def body(td, action):
+            td["action"] = action
+            return step(td), None
+
+        start = tensordict.TensorDict({"x": x, "action": actions[0], "name": "arm"}, [3])
+        return jax.lax.scan(body, start, actions)[0]["x"].sum()
+
+    x, actions = normal(0, 3), normal(1, 4, 3)
+    expected = jax.grad(lambda x, actions: (x * actions.prod(0)).sum(), (0, 1))(x, actions)
+    assert_close(jit(jax.grad(rollout, (0, 1)))(x, actions), expected)
+
+
 def test_the_size_of_an_empty_tensordict_counts(tensordict):
     reset = torch2jax(lambda td: td.set("x", torch.ones(td.batch_size)))
     assert [reset(tensordict.TensorDict({}, [n]))["x"].shape for n in (2, 3)] == [(2,), (3,)]

@@ -1,5 +1,6 @@
 """Strings and other static values in results, and tensors in the static part of a pytree."""
 
+import collections
 import copy
 import dataclasses
 import enum
@@ -109,6 +110,16 @@ def test_a_static_value_may_change_only_outside_jit(values):
         jax.block_until_ready(compiled(jnp.array(-1.0)))
 
 
+def test_an_ordered_dict_with_a_static_value_keeps_its_order(jit):
+    out = jit(torch2jax(lambda x: collections.OrderedDict(x=x, dtype=x.dtype)))(X)
+    assert list(out) == ["x", "dtype"] and out["dtype"] is torch.float32
+
+
+def test_a_result_of_nothing_but_static_values_is_refused(jit):
+    with pytest.raises(RuntimeError, match="returns output = 'up', but no tensor or number"):
+        jit(torch2jax(lambda x: "up" if x > 0 else "down"))(jnp.ones(()))
+
+
 def test_output_shapes_may_declare_static_values(jit):
     shapes = {"x": jax.ShapeDtypeStruct((3,), "float32"), "unit": "eV", "phase": Phase.SOLID}
     f = lambda x, unit: {"x": x, "unit": unit, "phase": Phase.SOLID}
@@ -121,6 +132,7 @@ def test_output_shapes_may_declare_static_values(jit):
 @pytest.mark.parametrize(
     "hide", [lambda x: lambda: x, lambda x: iter([x]), lambda x: {1: x}.values()]
 )
+@pytest.mark.filterwarnings("ignore:Python iterable type")
 def test_what_holds_a_tensor_is_never_static(hide):
     with pytest.raises(RuntimeError, match="output is of type"):
         torch2jax(hide)(X)

@@ -252,10 +252,15 @@ class Comparison:
     def _has_slope(self) -> Outcome:
         """Whether a result changes twice as much for twice the step, as none does at a jump."""
 
+        # Nobody expects a gradient of a Python number.
+        tensors = tuple(i for i in self.of if i not in self.function.expected.numbers)
+        if not tensors:
+            return False, ""
+
         def results_at(step: float) -> np.ndarray:
             pairs = zip(pick(self.operands, self.wrt), self.directions[0].tangents, strict=True)
             moved = [x + step * (1 + abs(x)) * t for x, t in pairs]
-            results = pick(self._plain(replaced(self.operands, self.wrt, moved)), self.of)
+            results = pick(self._plain(replaced(self.operands, self.wrt, moved)), tensors)
             return np.concatenate([_numbers(result).ravel() for result in results])
 
         start, near, far = (results_at(n * self.tolerance) for n in range(3))

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -179,7 +179,7 @@ def by_torchs_registry(container: object) -> tuple[Children, Layout]:
     noted, values = (kind.__dictoffset__ and kinds.attributes(container).get(NOTES)) or (None, None)
     layout: Any = noted
     if values is None:
-        values, context = torch_private.PYTREE_NODES[kind].flatten_fn(container)
+        values, context = _flatten_with_arrays(container)
         axes = noted.feature_axes if noted else _feature_axes(container, values)
         is_batch = axes is not None and type(context) is dict
         if is_batch and isinstance(container, Mapping) and not _leaves(values):
@@ -187,6 +187,32 @@ def by_torchs_registry(container: object) -> tuple[Children, Layout]:
             context, axes = context | {"size": container.batch_size}, None  # type: ignore[attr-defined]
         layout = TorchLayout(kind, context, axes)
     return [(jax.tree_util.SequenceKey(i), value) for i, value in enumerate(values)], layout
+
+
+def _flatten_with_arrays(container: Any) -> tuple[list[object], Any]:
+    """Torch's way to flatten it, but a JAX array that was assigned to one of its keys is a child.
+
+    A mapping of tensors may file anything else as static. So a copy that has tensors in the arrays'
+    places is flattened instead.
+    """
+    node = torch_private.PYTREE_NODES[type(container)]
+    values, context = node.flatten_fn(container)
+    if not isinstance(container, MutableMapping) or all(isinstance(v, _ARRAYS) for v in values):
+        return values, context
+    children = set(map(id, values))
+    hidden = {
+        key: value
+        for key, value in fields(container).items()
+        if isinstance(value, jax.Array) and id(value) not in children
+    }
+    if not hidden:
+        return values, context
+    copy = node.unflatten_fn(values, context)
+    for key, array in hidden.items():
+        copy[key] = torch.empty((), device="cpu").expand(array.shape)
+    arrays = {id(copy[key]): array for key, array in hidden.items()}
+    values, context = node.flatten_fn(copy)
+    return [arrays.get(id(value), value) for value in values], context
 
 
 def _feature_axes(container: Any, children: Sequence[object]) -> int | None:

@@ -24,6 +24,12 @@ _ONE_LEAF = jax.tree.structure(0)
 
 def describe(result: object, device: torch.device) -> tuple[PyTreeDef, list[Output]]:
     leaves, structure = jax.tree.flatten_with_path(trees.open_results(result))
+    if not leaves and (statics := _static_values(structure)):
+        name, value = next(iter(statics.items()))
+        raise BridgeError(
+            f"returns {name} = {value!r}, but no tensor or number. JAX drops a call that computes "
+            "no array, so that value would never change. Return an array too, or call it directly."
+        )
     outputs: list[Output] = []
     for path, leaf in leaves:
         name = f"output{jax.tree_util.keystr(path)}"
@@ -75,6 +81,7 @@ class Expected:
         self.declared, self._loose, self.on_stand_ins = declared, loose, on_stand_ins
         self.one_tensor = structure == _ONE_LEAF
         self.matrices = list(sparse.find(structure))
+        self.numbers: set[int] = set()  # The outputs that a call has given as Python numbers.
 
     def leaves(self, result: object, device: torch.device = _CPU) -> list[torch.Tensor]:
         """One for each output. The caller checks their shapes, dtypes and devices."""
@@ -86,6 +93,7 @@ class Expected:
                 leaves[index] = numbers.from_numpy(leaf, self.outputs[index][0]).to(device)
             elif not isinstance(leaf, torch.Tensor):
                 name, _, dtype = self.outputs[index]
+                self.numbers.add(index)
                 leaves[index] = numbers.as_tensor(_number(name, leaf), dtype, name, device)
         for matrix in self.matrices:
             name, shape, _ = self.outputs[matrix.start + 1]

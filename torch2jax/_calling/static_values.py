@@ -47,16 +47,20 @@ def are_equal(left: Any, right: Any, comparing: frozenset[tuple[int, int]] = fro
         return False
     if issubclass(kind, structure.SCALARS):
         return kinds.token(left) == kinds.token(right)
-    if issubclass(kind, torch.Tensor):
-        if carries_grad(left) or carries_grad(right):  # As a static value it would lose that.
-            return False
-        left, right = unwrap(left), unwrap(right)
     is_array = issubclass(kind, structure.Array)
-    if is_array and arrays.checksum(left) != arrays.checksum(right):
-        return False
-    if not (is_array or kind in (dict, list, tuple) or kind.__eq__ is object.__eq__):
-        with signals.suppress_errors():
+    if is_array:
+        if issubclass(kind, torch.Tensor):
+            if carries_grad(left) or carries_grad(right):  # As a static value it would lose that.
+                return False
+            left, right = unwrap(left), unwrap(right)
+        if arrays.checksum(left) != arrays.checksum(right):
+            return False
+    elif kind not in (dict, list, tuple) and kind.__eq__ is not object.__eq__:
+        try:
             return bool(left == right)
+        except Exception as error:
+            if signals.interruption(error):
+                raise
 
     def parts(value: Any) -> list[object]:
         if kind is PyTreeDef:

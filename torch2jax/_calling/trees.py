@@ -1,6 +1,7 @@
 """Makes pytrees of the arguments and results that JAX would take for single leaves."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, MappingView, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -112,8 +113,8 @@ def open_results(value: Any) -> object:
         return sparse.to_parts(tensor) if sparse.is_torch_format(tensor) else tensor
     if kind in (list, tuple):
         return records.sequence(kind, [open_results(child) for child in value])
-    if kind is dict:
-        opened = {key: open_results(child) for key, child in value.items()}
+    if kind in (dict, OrderedDict):
+        opened = kind((key, open_results(child)) for key, child in value.items())
         return Record(opened.items()) if StaticValue in map(type, opened.values()) else opened
     if kind is str:
         return StaticStr(value)

@@ -52,7 +52,7 @@ def variables_in(size: Any) -> set[str]:
     return size._get_vars()
 
 
-def size_at(size: Any, values: Mapping[str, int]) -> int:
+def size_at(size: Any, values: Any) -> int:
     """A size, with these values for the variables in it if it is symbolic."""
     return int(size._evaluate(values)) if jax.export.is_symbolic_dim(size) else size
 

@@ -15,7 +15,7 @@ from torch2jax._tracing.arguments import Call
 from torch2jax._tracing.probe import Findings
 
 
-def _is_size(value: object) -> bool:
+def _is_size(value: Any) -> bool:
     return isinstance(value, int) or jax.export.is_symbolic_dim(value)
 
 

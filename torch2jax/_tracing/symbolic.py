@@ -54,7 +54,7 @@ def probe(function: UserFunction, samples: Sequence[Sample], *args: Any, **kwarg
 
     def fit(leading: int, other: int, farther: int) -> Findings:
         steps = {name: other if name in inner else leading for name in names}
-        scope = axes[0][1].scope  # type: ignore[attr-defined]
+        scope = axes[0][1].scope
         return _fit(function.name, lambda sizes: run(*sizes.values()), steps, farther, scope)
 
     for scale in _SCALES[:-1]:
