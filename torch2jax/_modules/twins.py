@@ -429,6 +429,8 @@ def _slot(node: structure.Node, name: str, place: int) -> tuple[Any, Any] | None
     value = node.value
     if name != ITEMS:
         has_table = type(value).__dictoffset__ and not node.kind.is_polled
+        if name in torch_private.HOOK_TABLES:  # Its kind empties it, and does not delete it.
+            return None
         return (
             (kinds.attributes(value), name)
             if has_table and name in kinds.attributes(value)

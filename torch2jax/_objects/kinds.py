@@ -200,13 +200,39 @@ class _Instance(Kind):
 
 
 class _Module(_Instance):
+    """An empty table of hooks is no entry, as if the module made each table with its first hook.
+
+    A module has eleven, so in most models they would be three in four of all the objects to walk.
+    """
+
     def read(self, value: Any) -> Contents:
-        return super().read(value) | {CLASS: (type(value),)}
+        found = super().read(value)
+        for name in torch_private.HOOK_TABLES:
+            if name in found and _is_empty_table(found[name][0]):
+                del found[name]
+        found[CLASS] = (type(value),)
+        return found
+
+    def watched(self, value: Any) -> list[object]:
+        table = attributes(value)
+        return [value, table, *filter(_is_empty_table, map(table.get, torch_private.HOOK_TABLES))]
+
+    def blank(self, kind: Any, held: Contents, stand_in: StandIn, original: Any = None) -> Any:
+        module = super().blank(kind, held, stand_in)
+        attributes(module).update({n: collections.OrderedDict() for n in torch_private.HOOK_TABLES})
+        return module
 
     def fill(self, target: Any, held: Contents) -> None:
-        super().fill(target, held)
+        emptied = [name for name in torch_private.HOOK_TABLES if held.get(name) == ()]
+        for name in emptied:
+            attributes(target)[name].clear()
+        super().fill(target, {name: held[name] for name in held if name not in emptied})
         if held.get(CLASS) and type(target) is not held[CLASS][0]:
             object.__setattr__(target, "__class__", held[CLASS][0])
+
+
+def _is_empty_table(value: object) -> bool:
+    return type(value) is collections.OrderedDict and not value
 
 
 class _Function(Kind):
