@@ -179,6 +179,17 @@ def test_a_flag_that_only_rare_data_raises_is_state():
         f(1000 * X).block_until_ready()
 
 
+def test_a_maximum_that_only_rare_data_raises_is_state():
+    def forward(self, x):
+        self.most = max(self.most, x.detach().max().item())
+        return x
+
+    f = jax.jit(bridged("apply", Forward(forward, most=100.0)))
+    assert_close(f(X), X)
+    with pytest.raises(Exception, match="changes most"):
+        f(1000 * X).block_until_ready()
+
+
 def collects(self, x):
     self.outputs.clear()
     self.outputs += [self.linear(x), x]
@@ -206,16 +217,43 @@ def overwrites(self, x):
     return self.linear(x) + 0 * self.work
 
 
+class Notes:
+    __slots__ = ("mean",)
+
+
+def notes_in_a_slot(self, x):
+    self.notes.mean = x.detach().mean().item()
+    return self.linear(x)
+
+
+def checks_and_caches(self, x):
+    assert x.detach().abs().max().item() < 1e6
+    if not hasattr(self, "scale"):
+        self.scale = x.shape[-1] ** -0.5
+    return self.linear(x) * self.scale
+
+
 def knows_its_class(self, x):
     self.last = x.detach()
     return self.linear(x) * (2 if type(self) is Forward else 3)
 
 
 @in_ways("frozen", "apply")
-@pytest.mark.parametrize("forward", [collects, collects_numbers, logs, overwrites, knows_its_class])
-def test_what_each_call_assigns_before_it_reads_is_a_record(way, forward):
+@pytest.mark.parametrize(
+    "forward",
+    [
+        collects,
+        collects_numbers,
+        logs,
+        overwrites,
+        notes_in_a_slot,
+        checks_and_caches,
+        knows_its_class,
+    ],
+)
+def test_records_and_caches_of_any_kind_work(way, forward):
     table = collections.defaultdict(list, {"train/loss": []})
-    net = Forward(forward, outputs=[], table=table, work=torch.zeros(4, 3))
+    net = Forward(forward, outputs=[], table=table, notes=Notes(), work=torch.zeros(4, 3))
     assert_like_torch(bridged(way, net), copy.deepcopy(net))
     assert not (net.outputs or table["train/loss"] or net.work.any())
 

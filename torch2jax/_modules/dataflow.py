@@ -29,8 +29,9 @@ class Source(enum.IntFlag):
 class Dataflow(torch.overrides.TorchFunctionMode):
     """Inside `following`, each operator passes the sources of its inputs on to its results.
 
-    Python's own arithmetic cannot be followed. Once it has got floats from a tensor, any float may
-    come from those. Once it has got integers from the arguments, anything may: they index tables.
+    Python's own arithmetic cannot be followed. Once it has got floats from the weights, any float
+    may come from those. Once it has got integers from the arguments, anything may: they index
+    tables. Floats from the arguments need no such guess, since a call on other data shows them.
     """
 
     def __init__(self) -> None:
@@ -76,7 +77,7 @@ class Dataflow(torch.overrides.TorchFunctionMode):
             tensor = args[0]
             self._used[_memory(tensor)] = True
             if is_inexact(tensor.dtype):
-                self._of_floats |= self.sources(tensor) & ~Source.VIEW
+                self._of_floats |= self.sources(tensor) & Source.WEIGHTS
             elif tensor.dtype != torch.bool:
                 self._of_everything |= self.sources(tensor) & Source.ARGUMENTS
         return func(*args, **(kwargs or {}))

@@ -73,5 +73,5 @@ class History:
         return kept
 
     def calls(self, modes: bytes) -> list[Arguments]:
-        found = {id(call): call for (own, _), call in self._largest.items() if own == modes}
+        found = {id(call): call for (own, _), call in [*self._largest.items()] if own == modes}
         return list(found.values())

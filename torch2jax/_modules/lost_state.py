@@ -46,7 +46,7 @@ def names_to_carry(
         functions = blueprint.ownership.functions() if lists else ()
         read = {name for function in functions for name in names_in(function.__code__).read}
         state = {**{name: left[name] for name in lists if name.rpartition(".")[2] in read}, **state}
-    for name, value in state.items():
+    for name, value in sorted(state.items()):
         if _is_on_a_tensor(blueprint.module, name):
             raise cannot_carry(name, "attribute of a tensor")
         if not (value is None or type(value) in NUMBER_DTYPES or kinds.is_a(value, torch.Tensor)):

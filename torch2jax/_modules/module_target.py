@@ -131,9 +131,8 @@ class ModuleTarget(Target):
         if unmarked and counts != (now := constants.count_writes(unmarked)):
             pairs = zip(unmarked, counts, now, strict=True)
             self._report_writes([constants.names[i] for i, old, new in pairs if old != new], traits)
-        if (
-            lent and constants.storages(lent, writable) != storages
-        ):  # It assigned `.data`, which is no write.
+        # To assign `.data` is no write, so nothing has refused it.
+        if lent and constants.storages(lent, writable) != storages:
             constants.forget_aliases()
             writable = list(range(len(lent)))
         self._verify(result, run)
@@ -222,6 +221,7 @@ class ModuleTarget(Target):
             tried.revision = history.revision
             return
         copied = traits.written_constants | run.attempt.observed.written_constants | written
+        copied |= {*constants.names} if traits.needs_addresses else set()
         device, on_stand_ins = run.attempt.device, run.attempt.plan.finds_shapes
         if on_stand_ins and tried.has_seen_stand_ins and not untried:
             return

@@ -1,6 +1,7 @@
 """Where a value with a dotted name, such as `cell.hidden.0`, has its place in a module."""
 
 import re
+import types
 from typing import Any
 
 import torch
@@ -63,6 +64,8 @@ def _place(module: torch.nn.Module, steps: list[str]) -> Place:
     if isinstance(holder, dict):
         return holder, holder, _key(holder, step)
     if not is_sequence(holder):
+        if isinstance(getattr(type(holder), step, None), types.MemberDescriptorType):
+            return holder, _Slots(holder), step
         tables = torch_private.module_tables(holder) if isinstance(holder, torch.nn.Module) else ()
         return holder, next((t for t in tables if step in t), None) or vars(holder), step
     index = _key(holder, step)
@@ -76,6 +79,25 @@ def _place(module: torch.nn.Module, steps: list[str]) -> Place:
 def _key(collection: Any, step: str) -> Any:
     is_numbered = is_sequence(collection) or (step.isdigit() and int(step) in collection)
     return int(step) if is_numbered else step
+
+
+class _Slots:
+    """An object with `__slots__`, as a table."""
+
+    def __init__(self, holder: object) -> None:
+        self._holder = holder
+
+    def __contains__(self, name: str) -> bool:
+        return hasattr(self._holder, name)
+
+    def __getitem__(self, name: str) -> object:
+        return getattr(self._holder, name)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        object.__setattr__(self._holder, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._holder, name)
 
 
 class _Entries:

@@ -197,6 +197,8 @@ class Trial:
         no_caches |= {
             n for n in caches & other.left.keys() if not first.left[n].equals(other.left[n])
         }
+        # A float that other data leaves alone, as it may a running maximum, follows the data too.
+        no_caches |= {n for n in caches - other.left.keys() if type(first.left[n].value) is float}
         read = self._read_among(sandbox, flow, first, no_caches)
         state |= first.values(read)
         if not state and not first.does_the_same(second):
