@@ -17,6 +17,7 @@ from torch2jax._torch.devices import Device
 from torch2jax._torch.tensors import differs, has_memory, unwrap
 
 _SMALL_BYTES = 2**20
+_shape = operator.attrgetter("shape")
 
 
 class Constants:
@@ -60,7 +61,7 @@ class Constants:
             return [
                 *map(torch_private.storage_address, dense),
                 *map(tensor.storage_offset, dense),
-                *map(tensor.size, dense),
+                *map(_shape, dense),
                 *map(tensor.stride, dense),
             ]
 
@@ -108,8 +109,12 @@ class Constants:
             writable.append(index)
         return self.with_classes(lent), writable
 
+    def are_usual(self, lent: Sequence[object]) -> bool:
+        """Whether this is the list that `for_call` gives every call that needs no copies."""
+        return lent is self._aliases
+
     def indices_of(self, names: Collection[str]) -> list[int]:
-        return [index for index, name in enumerate(self.names) if name in names] if names else []
+        return [index for index, name in enumerate(self.names) if name in names]
 
     def with_classes(self, lent: list[torch.Tensor]) -> list[torch.Tensor]:
         """With their classes and attributes."""

@@ -18,7 +18,6 @@ from torch2jax._modules.constants import Constants, is_worth_sharing
 from torch2jax._modules.history import History
 from torch2jax._modules.hook_removal import keeping_hooks
 from torch2jax._modules.ownership import Ownership
-from torch2jax._modules.tensor_attributes import TensorAttributes
 from torch2jax._modules.trial import Subject, Trial, unrelated
 from torch2jax._modules.twins import Blueprint, Edit, Twin
 from torch2jax._modules.weights import Weight, refuse_shared_write
@@ -83,7 +82,8 @@ class ModuleTarget(Target):
         self._only_named |= bool(found and found.is_outdated_by_unnamed())
         with torch_private.outside_transforms():
             ownership = Ownership(module, method, self._only_named)
-            found = Blueprint(ownership, self.weights, self._leads_to_original, self.original()[0])
+            own, is_template = self.original()[0], not self.is_frozen
+            found = Blueprint(ownership, self.weights, self._leads_to_original, own, is_template)
         self._blueprints = dict([*self._blueprints.items()][1 - _MOST_BLUEPRINTS :])
         self._blueprints[id(module)] = found
         return found
@@ -108,26 +108,25 @@ class ModuleTarget(Target):
         if constants.originals:
             copied, as_they_are = self._writable_constants(constants, attempt.device, traits)
             lent, writable = constants.for_call(attempt, copied, as_they_are)
-            unmarked = constants.indices_of(as_they_are)
+            unmarked = constants.indices_of(as_they_are) if as_they_are else unmarked
         counts = unmarked and constants.count_writes(unmarked)
-        arrays = blueprint.arrays.take()
+        arrays = blueprint.arrays.take() if blueprint.arrays.names else ()
         tensors = blueprint.in_order(self._as_the_module_holds(weights), lent, arrays)
         storages = lent and constants.storages(lent, writable)
-        twin = blueprint.take(tensors, run.held)
-        attributes = TensorAttributes(blueprint.tensor_names, tensors)
+        twin, attributes = blueprint.take(tensors, run.held)
         try:
             result = self._invoke_with_tripwires(blueprint, twin, args, kwargs)
         finally:
             edits, on_tensors = twin.changes(tensors), attributes.assigned()
             if on_tensors:
                 attributes.reset()
-            written_arrays = blueprint.arrays.release(arrays)
+            written_arrays = blueprint.arrays.release(arrays) if arrays else {}
             if attempt.plan.seeks_writes:
                 overwritten = self._history.tried_by(traits).overwritten
                 find = functools.partial(constants.were_written, lent, writable, overwritten)
                 attempt.observed.written_constants |= {*find()}
                 attempt.observed.find_written_constants = find
-            blueprint.release(twin)
+            blueprint.release(twin, attributes)
         if unmarked and counts != (now := constants.count_writes(unmarked)):
             pairs = zip(unmarked, counts, now, strict=True)
             self._report_writes([constants.names[i] for i, old, new in pairs if old != new], traits)
@@ -260,7 +259,9 @@ class ModuleTarget(Target):
     def _subject(
         self, blueprint: Blueprint, device: Device, weights: Tensors, copied: Collection[str]
     ) -> Subject:
-        arrays = blueprint.arrays.take()  # The user may change the originals meanwhile.
+        arrays = (
+            blueprint.arrays.take() if blueprint.arrays.names else ()
+        )  # The user may change the originals meanwhile.
 
         def make_tensors() -> list[object]:
             pairs = zip(self.weights, map(_writable, weights), strict=True)

@@ -17,12 +17,15 @@ class TensorAttributes:
     """Make it before the call. The tensors are the call's own, and never the user's."""
 
     def __init__(self, names: Sequence[str], tensors: Sequence[object]) -> None:
-        self._names = names
+        self._names, self.tensors = names, tensors
         self._tables = [getattr(tensor, "__dict__", _NONE) for tensor in tensors]
         self._before = [*map(dict.copy, self._tables)]
+        self._stamps = _native.stamps(self._tables)
 
     def assigned(self) -> dict[str, object]:
         """The new values, by their dotted names."""
+        if _native.stamps(self._tables) == self._stamps:
+            return {}
         return {f"{name}.{key}": table[key] for name, table, _, key in self._changed()}
 
     def reset(self) -> None:
@@ -33,8 +36,6 @@ class TensorAttributes:
                 table[key] = before[key]
 
     def _changed(self) -> Iterator[tuple[str, dict[str, Any], dict[str, Any], str]]:
-        if _native.stamps(self._tables) == _native.stamps(self._before):
-            return
         for name, table, before in zip(self._names, self._tables, self._before, strict=True):
             for key, value in list(table.items()):
                 is_same = structure.same_parts([before.get(key)], [value])

@@ -23,7 +23,6 @@ from torch2jax._errors import BridgeError
 from torch2jax._modules import tripwires
 from torch2jax._modules.dataflow import Dataflow, Source
 from torch2jax._modules.places import find_place, place_of
-from torch2jax._modules.tensor_attributes import TensorAttributes
 from torch2jax._modules.twins import Blueprint, Twin
 from torch2jax._objects import arrays, kinds, structure
 from torch2jax._objects.structure import Structure
@@ -100,8 +99,7 @@ class _Sandbox:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._first_values = subject, subject.make_tensors()
         self.twin, self.tensors = Twin(subject.blueprint), subject.make_tensors()
-        self.twin.load(self.tensors, subject.blueprint.updates)
-        self._attributes = TensorAttributes(subject.blueprint.tensor_names, self.tensors)
+        self._attributes = self.twin.load(self.tensors, subject.blueprint.updates)
 
     def call(
         self,

@@ -23,6 +23,7 @@ from torch2jax._modules.constants import Constants
 from torch2jax._modules.numpy_arrays import ArrayCopies, Copy
 from torch2jax._modules.ownership import Ownership, Through
 from torch2jax._modules.places import is_sequence, place_of, route_to
+from torch2jax._modules.tensor_attributes import TensorAttributes
 from torch2jax._modules.weights import (
     Role,
     Weight,
@@ -66,6 +67,7 @@ class Blueprint:
         weights: Sequence[Weight],
         is_left_in_place: Callable[[torch.Tensor], bool],
         users_module: torch.nn.Module,
+        is_template: bool,
     ) -> None:
         module, recorded = ownership.module, ownership.structure
         self.module, self.weights, self.ownership = module, weights, ownership
@@ -127,7 +129,9 @@ class Blueprint:
         self.idle: list[Twin] = []
         self._is_current, self._has_caught_up = True, False
         self._outdated_by: list[Change] = []
-        recorded.watch_only(self.copied | tensors)
+        # Nothing can change the submodules of a template, which are most of what there is to watch.
+        private = ownership.prefixes.keys() | ownership.tables if is_template else set()
+        recorded.watch_only((self.copied | tensors) - private)
 
     def catch_up(self) -> bool:
         """Follow what the user has changed, and say whether twins can do so without a new walk."""
@@ -171,12 +175,16 @@ class Blueprint:
 
     def in_order(
         self, weights: Sequence[Any], constants: Sequence[object], arrays: Sequence[Copy]
-    ) -> list[object]:
+    ) -> Sequence[object]:
         """One call's values for `Twin.load`."""
+        if not (weights or arrays):
+            return constants
         aliases = [weights[index].detach() for index in self.aliases.values()]
         return [*weights, *constants, *aliases, *(array for array, _ in arrays)]
 
-    def take(self, tensors: Sequence[object], held: list[object] | None) -> "Twin":
+    def take(
+        self, tensors: Sequence[object], held: list[object] | None
+    ) -> tuple["Twin", TensorAttributes]:
         """A twin that holds `tensors`. It is in use until `release`, or until `held` is dropped."""
         if held and type(loan := held[-1]) is _Loan and loan.is_of(self, tensors):
             twin = loan.twin  # For another row of a loop, with the same weights.
@@ -187,17 +195,18 @@ class Blueprint:
                 twin = Twin(self)
             if held is not None:
                 held.append(_Loan(self.idle, twin, tensors))
-        twin.load(tensors, self.updates)
+        attributes = twin.load(tensors, self.updates)
         twin.may_be_entered = held is not None
-        return twin
+        return twin, attributes
 
-    def release(self, twin: "Twin") -> None:
+    def release(self, twin: "Twin", attributes: TensorAttributes) -> None:
         if not self._has_served and self.keys.take_out(twin.copies):
             self.idle = []
             raise TryAgain("files a submodule in a table that other code holds too")
         self._has_served = True
         if not twin.may_be_entered:
-            next(twin.steps_to_unload(), None)
+            # A frozen module's next call gets the very same tensors, so they may stay in the twin.
+            twin.rest(attributes if self.constants.are_usual(attributes.tensors) else None)
             self.idle.append(twin)
 
 
@@ -250,6 +259,7 @@ class Twin:
 
     may_be_entered = False  # Whether a backward may have run it since it was loaded.
     on_return: object = None
+    _resting_with: TensorAttributes | None = None  # Set while it keeps a finished call's tensors.
 
     def __init__(self, blueprint: Blueprint) -> None:
         ownership, self._updates = blueprint.ownership, blueprint.updates
@@ -283,7 +293,7 @@ class Twin:
             for index, tensor in enumerate(blueprint.originals)
             if kinds.is_a(tensor, torch.Tensor) and vars(tensor)
         }
-        names = blueprint.tensor_names
+        self._tensor_names = names = blueprint.tensor_names
         on_tensors = types.SimpleNamespace(**{names[i]: t for i, t in self._on_tensors.items()})
 
         own = *made.values(), *new_tuples, *self._on_tensors.values(), on_tensors
@@ -320,8 +330,11 @@ class Twin:
                     pairs = zip(slots, places, strict=True)
                     self._slots += [(*slot, indices[id(parts[place])]) for slot, place in pairs]  # type: ignore[misc]
 
-    def load(self, tensors: Sequence[object], updates: Updates) -> None:
+    def load(self, tensors: Sequence[object], updates: Updates) -> TensorAttributes:
         """`tensors` stand for the blueprint's `originals`."""
+        resting_with, self._resting_with = self._resting_with, None
+        if resting_with and resting_with.tensors is tensors and updates is self._updates:
+            return resting_with
         if self._cleanups:
             next(self.steps_to_unload(), None)
         if self.may_be_entered:
@@ -341,6 +354,14 @@ class Twin:
         for index, table in self._on_tensors.items():
             vars(tensors[index]).update(table)
         self._stamps = self.structure.stamps()
+        return TensorAttributes(self._tensor_names, tensors)
+
+    def rest(self, lasting: TensorAttributes | None) -> None:
+        """Forget the call's tensors, unless they are `lasting` and the call has changed nothing."""
+        if lasting is None or self._cleanups:
+            next(self.steps_to_unload(), None)
+        else:
+            self._resting_with = lasting
 
     def _follow(self, updates: Updates) -> None:
         for (identity, name), parts in updates.items():
