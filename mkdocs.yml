@@ -30,6 +30,7 @@ nav:
       - Cache, profiler, Linen, Haiku: jax-tools.md
       - devices.md
       - Old-style functions: old-style.md
+      - JAX inside torch: jax2torch.md
       - migration.md
   - Reference:
       - errors.md

@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import host_bound as deep
 import jax
+import jax_in_torch
 import lora
 import sampling
 import small_steps as small
@@ -63,6 +64,8 @@ TIMED: list[tuple[str, Callable[[], Work], str, float | None]] = [
     ("Per example, wide LSTM", partial(w.lstm_per_example, 128, 128), TORCH, 1),
     ("HVP, loss in torch", partial(w.hessian_product, loss_in_torch=True), TORCH, 1.3),
     ("HVP, loss in JAX", partial(w.hessian_product, loss_in_torch=False), TORCH, 1.3),
+    ("jax2torch, gradient of 1,000 floats", jax_in_torch.small_gradient, jax_in_torch.RECIPE, 0.5),
+    ("jax2torch, MLP step", jax_in_torch.training_step, jax_in_torch.JAX, 1.1),
     ("vmap(grad), 1,024 rows, looped", w.gradient_per_row_looped, TORCH, None),
     ("MLP, as a Flax layer under nnx.jit", partial(w.layer_step, w.nnx_step), WRAP_MODULE, None),
     ("Equinox, under filter_jit", partial(w.layer_step, w.filtered_step), WRAP_MODULE, None),
@@ -75,7 +78,9 @@ def timed(name: str, make: Callable[[], Work], against: str, target: float, seco
     with Processes() as processes:
         samples = processes.measure(make, seconds)
     ways = [samples.pop(way) for way in list(samples) if way.split(",")[0] == TORCH]
-    return Row(name, {**samples, TORCH: min(ways, key=min)}, against, target)
+    if ways:
+        samples[TORCH] = min(ways, key=min)
+    return Row(name, samples, against, target)
 
 
 def start_up(turns: int) -> Row:

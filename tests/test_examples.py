@@ -26,6 +26,7 @@ NEEDS = {
     "molecular_dynamics": ["optax", "matplotlib", "ase", "mace"],
     "point_clouds": ["optax", "equinox", "matplotlib", "pykeops"],
     "quantized_lora": ["optax", "transformers", "peft", "torchao"],
+    "through_diffrax": ["diffrax"],
 }
 
 
@@ -262,3 +263,15 @@ def test_two_processes_reach_the_weights_that_one_process_and_plain_torch_reach(
             optimizer.step()
     assert_close(weights[2], weights[1])
     assert_close(weights[2], dict(net.state_dict()))
+
+
+@pytest.mark.slow
+@pytest.mark.clients
+def test_the_network_that_was_fitted_through_diffrax_hits_its_targets():
+    example, targets = load("through_diffrax"), torch.tensor([[1.0, 2.0], [2.5, 0.5]])
+    position, velocity = torch.zeros(2, 2), example.train(300)(targets).detach()
+    for _ in range(1000):  # Euler's method, in plain torch.
+        drag = example.DRAG * velocity.norm(dim=1, keepdim=True) * velocity
+        position = position + velocity / 1000
+        velocity = velocity + (torch.tensor([0, -example.GRAVITY]) - drag) / 1000
+    assert (position - targets).abs().max() < 0.1

@@ -14,6 +14,8 @@ from torch2jax._compat import peer as _peer
 from torch2jax._compat.peer import Size, compile_and_import_module
 from torch2jax._errors import FallbackWarning
 from torch2jax._jax.convert import dtype_t2j, j2t, t2j, tree_j2t, tree_t2j
+from torch2jax._jax2torch.function import jax2torch
+from torch2jax._jax2torch.module import JaxModule
 from torch2jax._programs.tape import set_tape_limit
 
 __version__ = _versions.OWN
@@ -25,12 +27,14 @@ torch2jax_auto = _peer.with_positional_shapes(torch2jax)
 
 __all__ = [
     "FallbackWarning",
+    "JaxModule",
     "Record",
     "Size",
     "check",
     "compile_and_import_module",
     "dtype_t2j",
     "j2t",
+    "jax2torch",
     "load_into",
     "register_container",
     "set_tape_limit",

@@ -11,10 +11,12 @@ import pytest
 
 import torch2jax
 from rehearsal import test_converters as converters
+from rehearsal import test_jax2torch_order as jax_in_torch
 from rehearsal import test_order as order
 from rehearsal import test_torch_on_a_gpu as on_gpu
 from rehearsal import test_waits as waits
 from torch2jax._jax import convert
+from torch2jax._jax2torch import autograd
 from torch2jax._runtime import conditions
 from torch2jax._torch import late_checks
 from torch2jax._torch.devices import Cuda
@@ -68,6 +70,10 @@ REMOVALS = {
     "j2t waits for its copy": (
         (convert.j2t, "torch.cuda.current_stream(copied.device).synchronize()", "pass"),
         converters.test_jax_may_reuse_an_arrays_memory_once_j2t_has_returned,
+    ),
+    "jax2torch waits until XLA has read the tensors": (
+        (autograd.run, "jax.block_until_ready((outputs, kept))", "pass"),
+        jax_in_torch.test_an_input_may_be_overwritten_as_soon_as_the_call_returns,
     ),
     "cuDNN is made to draw": (
         (Draws.install, "self._on_device.set_offset(self._offset)", "pass"),

@@ -77,6 +77,15 @@ def copy_to_jax(tensor: torch.Tensor, what: str) -> jax.Array:
         return jax.device_put(_as_numpy(_dense(tensor, what, copy=True)))
 
 
+def as_argument(tensor: torch.Tensor) -> jax.Array | np.ndarray:
+    """The tensor, uncopied if possible, for a jitted call that ends before torch uses it again."""
+    copy = tensor.data_ptr() == 0  # A cotangent that torch knows to be zero has no memory.
+    if tensor.is_cuda:
+        return t2j(tensor, copy=copy)
+    # A jitted function takes this in a tenth of the time of `jax.device_put`.
+    return _as_numpy(_dense(tensor, "a tensor", copy))
+
+
 def t2j(x: torch.Tensor, via: str = "dlpack", *, copy: bool = True) -> jax.Array:
     """A JAX array with a tensor's values, on the same device.
 
