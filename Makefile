@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD_DIR ?= build
-# The extras that the Python 3.12 rows of the matrix get. Tests skip what they cannot import.
+# The extras that the other rows of the matrix get. Tests skip what they cannot import.
 EXTRAS ?= test,clients
 
 BIN := $(abspath $(VENV))/bin
@@ -17,7 +17,7 @@ JOBS ?= auto
 SPREAD = OMP_WAIT_POLICY=passive $(1) -P -m pytest -n $(JOBS) --maxprocesses 4
 QUICK = $(SPREAD) --dist worksteal -m "not slow" $(PYTEST_ARGS)
 
-.PHONY: test test-slow test-unoptimized conformance zoo demo lint docs bench wheel sanitize matrix matrix-torch2.10 matrix-torch2.14
+.PHONY: test test-slow test-unoptimized conformance zoo demo lint docs bench wheel sanitize matrix matrix-torch2.10 matrix-torch2.16
 .PHONY: gpu-rehearsal gpu-compile gpu-check
 .NOTPARALLEL:
 
@@ -81,26 +81,31 @@ sanitize: $(VENV)/.with-dev
 	  UBSAN_OPTIONS=print_stacktrace=1 $(SCRATCH)/sanitize/bin/python $(PYTEST) --capture=sys
 
 # The first row is `test`, with the versions in constraints.txt. The others need micromamba.
-matrix: test matrix-torch2.10 matrix-torch2.14
+matrix: test matrix-torch2.10 matrix-torch2.16
 	@$(BIN)/python -V | grep -q " 3.11" || echo "Note: the first row ran on $$($(BIN)/python -V), not 3.11."
 
-# conda-forge's CPU build saves a download of CUDA. It has none of torch 2.14 for Python 3.12.
-$(SCRATCH)/torch2.10/bin/python: CONDA := pytorch-cpu=2.10
+# conda-forge's CPU build saves a download of CUDA. It has none of torch 2.16.
+$(SCRATCH)/torch2.10/bin/python: CONDA := python=3.12 pytorch-cpu=2.10
+$(SCRATCH)/torch2.16/bin/python: CONDA := python=3.13
 matrix-torch2.10: PINS := "torch==2.10.*" jax==0.12.1 jaxlib==0.12.1
-matrix-torch2.14: PINS := "torch==2.14.*" jax==0.11.2 jaxlib==0.11.2
+matrix-torch2.16: PINS := "torch==2.16.*" jax==0.12.2 jaxlib==0.12.2
+# Flax 0.12.12 does not import beside jax 0.12.2.
+matrix-torch2.16: UNUSABLE := flax
 
-matrix-torch2.10 matrix-torch2.14: matrix-%: $(SCRATCH)/%/bin/python $(SCRATCH)/cp312/.built
-	$< -m pip install $(PINS) "$$(ls $(SCRATCH)/cp312/*.whl)[$(EXTRAS)]"
-	$< -m pip install --force-reinstall --no-deps $(SCRATCH)/cp312/*.whl
+matrix-torch2.10: $(SCRATCH)/torch2.10/.wheel
+matrix-torch2.16: $(SCRATCH)/torch2.16/.wheel
+matrix-torch2.10 matrix-torch2.16: matrix-%: $(SCRATCH)/%/bin/python
+	$< -m pip install $(PINS) "$$(ls $(SCRATCH)/$*/wheel/*.whl)[$(EXTRAS)]"
+	$< -m pip install --force-reinstall --no-deps $(SCRATCH)/$*/wheel/*.whl
+	$(if $(UNUSABLE),$< -m pip uninstall --yes $(UNUSABLE))
 	$(call QUICK,$<)
 
 $(SCRATCH)/%/bin/python:
-	micromamba create -y -q -p $(SCRATCH)/$* --override-channels -c conda-forge python=3.12 pip $(CONDA)
+	micromamba create -y -q -p $(SCRATCH)/$* --override-channels -c conda-forge pip $(CONDA)
 
-# One wheel serves both rows.
-$(SCRATCH)/cp312/.built: $(NATIVE) $(SOURCES) | $(SCRATCH)/torch2.10/bin/python
-	rm -rf $(@D)
-	$| -m pip wheel --no-deps --wheel-dir $(@D) .
+$(SCRATCH)/%/.wheel: $(NATIVE) $(SOURCES) | $(SCRATCH)/%/bin/python
+	rm -rf $(@D)/wheel
+	$| -m pip wheel --no-deps --wheel-dir $(@D)/wheel .
 	touch $@
 
 # The CUDA path on simulated GPUs: first its own tests, which must reach every line and branch of
@@ -121,8 +126,8 @@ gpu-rehearsal: $(VENV)/.with-dev
 GPU_COMPILERS ?= 0.10.2 0.11.2 0.12.1
 gpu-compile: $(addprefix gpu-compile-,$(GPU_COMPILERS))
 
-gpu-compile-%: $(SCRATCH)/jax-%/.installed $(SCRATCH)/cp312/.built
-	$(<D)/bin/python -m pip install --quiet --force-reinstall --no-deps $(SCRATCH)/cp312/*.whl
+gpu-compile-%: $(SCRATCH)/jax-%/.installed $(SCRATCH)/torch2.10/.wheel
+	$(<D)/bin/python -m pip install --quiet --force-reinstall --no-deps $(SCRATCH)/torch2.10/wheel/*.whl
 	JAX_PLATFORMS=cpu $(<D)/bin/python $(PYTEST) tests/gpu_compile/programs.py
 
 # Each borrows the matrix's CPU torch. The plugin needs `ptxas` and libdevice, but no CUDA library.

@@ -186,6 +186,11 @@ def test_two_calls_in_flight_an_ensemble_and_per_example_gradients(name, mode):
     assert_close(jax.vmap(jax.grad(loss), (None, 0))(members[0], x[:, None]), stack(rows), 1e-4)
 
 
+NEEDS_SCRIPT = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
+
+
 def compiled_in_place(net):
     net.compile(backend="aot_eager")
     return net
@@ -193,7 +198,11 @@ def compiled_in_place(net):
 
 @pytest.mark.parametrize(
     "convert",
-    [torch.jit.script, compiled_in_place, lambda net: torch.compile(net, backend="aot_eager")],
+    [
+        pytest.param(lambda net: torch.jit.script(net), marks=NEEDS_SCRIPT),
+        compiled_in_place,
+        lambda net: torch.compile(net, backend="aot_eager"),
+    ],
 )
 def test_scripted_and_compiled_modules(convert):
     net, x = batch_norm_net(), normal(0, 4, 3)

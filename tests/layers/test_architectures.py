@@ -129,7 +129,12 @@ def test_the_method_and_the_options_count():
     [
         lambda: Holder(threading.Lock(), bool),
         lambda: torch.compile(nn.Linear(3, 3), backend="eager"),
-        lambda: torch.jit.script(nn.Linear(3, 3)),
+        pytest.param(
+            lambda: torch.jit.script(nn.Linear(3, 3)),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+            ),
+        ),
     ],
 )
 def test_what_cannot_be_compared_is_taken_to_differ(build):

@@ -71,7 +71,6 @@ CODE = {
     "new-style": lambda: lambda x: NewSine.apply(x) * x,
     "attention": lambda: attention,
     "custom_op": lambda: lambda x: cube(x) + x * x,
-    "script": lambda: torch.jit.script(to_script),
     "no_grad": lambda: with_no_grad_block,
     "grad mode": lambda: switches_grad_mode,
     "detach": lambda: lambda x: x * x.detach(),
@@ -80,6 +79,8 @@ CODE = {
         lambda x: x * with_backward(torch.round, lambda x, _: 0 * x.detach())(x)
     ),
 }
+if hasattr(torch.jit, "script"):  # Torch 2.16 has no TorchScript.
+    CODE["script"] = lambda: torch.jit.script(to_script)
 
 
 @pytest.mark.parametrize("name", CODE)

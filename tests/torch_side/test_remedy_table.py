@@ -128,7 +128,10 @@ def test_torch_still_needs_the_row_for_a_norm(operator):
     with higher_order():
         found, expected = third_derivative(NORMS[operator], x)
     assert found == pytest.approx(expected, rel=1e-5)
-    assert third_derivative(NORMS[operator], x)[0] != pytest.approx(expected, rel=1e-5)
+    try:
+        assert third_derivative(NORMS[operator], x)[0] != pytest.approx(expected, rel=1e-5)
+    except RuntimeError as error:  # Torch 2.16 refuses some that earlier versions got wrong.
+        assert "does not support 3rd+ order derivatives" in str(error)
 
 
 def test_torch_still_needs_the_row_for_attention():

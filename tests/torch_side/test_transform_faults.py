@@ -137,7 +137,15 @@ def test_the_result_is_plain_torchs(name):
         assert_close(found(), expected, 1e-9)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+# Torch 2.16 has mended `det` at invertible matrices. The row stays for the singular ones.
+UNMENDED = [
+    name
+    for name, fault in FAULTS.items()
+    if torch.__version__ < "2.15" or fault.operator not in ("det", "linalg_det")
+]
+
+
+@pytest.mark.parametrize("name", UNMENDED)
 def test_torch_still_needs_the_row(name):
     """Once this fails on the oldest supported torch, delete the row."""
     with remedies.without(FAULTS[name].operator):
@@ -147,7 +155,7 @@ def test_torch_still_needs_the_row(name):
             assert_close(found(), expected, 1e-6)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", UNMENDED)
 def test_check_catches_the_fault(name):
     fault = FAULTS[name]
     assert (report := check(torch2jax(fault.function), *fault.first_row())), report
@@ -180,6 +188,14 @@ def test_three_derivatives_of_det_at_every_rank(size, dtype):
             point, direction
         )
         assert_close(found(point), [laplace(line).deriv(n)(0.0) for n in (1, 2, 3)], 1e-8)
+
+
+def test_torch_still_needs_the_row_for_a_singular_det():
+    with (
+        remedies.without("linalg_det"),
+        pytest.raises((AssertionError, jax.errors.JaxRuntimeError)),
+    ):
+        test_three_derivatives_of_det_at_every_rank(3, float)
 
 
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks the function")

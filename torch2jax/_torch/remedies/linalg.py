@@ -64,7 +64,8 @@ ROWS = (
             When.HIGHER_ORDER,
             _det,
             "Under torch.func its backward goes through an SVD, whose derivative is wrong at "
-            "repeated singular values: at the identity, and at every rotation.",
+            "repeated singular values: at the identity, and at every rotation. Torch 2.16 has "
+            "mended that, but not at singular matrices.",
             "https://github.com/pytorch/pytorch/issues/192521",
             nodes="LinalgDet",
         )

@@ -74,7 +74,8 @@ def _updates_both_statistics(original: Operator, *args: torch.Tensor) -> torch.T
 def _row(operator: str, formula: Operator, nodes: str) -> Remedy:
     reason = (
         "The second backward treats the saved statistics as constants, so a third is silently "
-        "wrong. So is any derivative of the backward under torch.vmap."
+        "wrong. So is any derivative of the backward under torch.vmap. Torch 2.16 refuses a third "
+        "for batch_norm and instance_norm."
     )
     issue = "https://github.com/pytorch/pytorch/issues/186256"
     return Remedy(operator, When.HIGHER_ORDER, like_original(formula), reason, issue, nodes)
