@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 import re
 import signal
@@ -275,3 +276,18 @@ def test_the_network_that_was_fitted_through_diffrax_hits_its_targets():
         position = position + velocity / 1000
         velocity = velocity + (torch.tensor([0, -example.GRAVITY]) - drag) / 1000
     assert (position - targets).abs().max() < 0.1
+
+
+@pytest.mark.slow
+def test_the_notebook_moves_the_circle_onto_the_ellipse(monkeypatch, capsys):
+    pytest.importorskip("optax")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.chdir(EXAMPLES)
+    names = {}
+    for cell in json.loads((EXAMPLES / "colab.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert Path(names["SOURCE"], "pyproject.toml").is_file()
+    assert "a batched gradient: ok" in capsys.readouterr().out
+    x, y = np.asarray(names["move"](names["params"])).T
+    assert_close(((x - 1) / 2) ** 2 + ((y + 1) / 0.5) ** 2, np.ones(256), 0.05)

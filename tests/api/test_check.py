@@ -9,6 +9,7 @@ import torch
 from support import normal
 from torch_code import OldSine, through_numpy, with_backward
 
+from torch2jax import __main__ as self_test
 from torch2jax import check, torch2jax, wrap_module
 
 
@@ -58,6 +59,26 @@ def test_a_missing_derivative_is_reported_not_raised():
 def test_only_a_wrapped_function_can_be_checked():
     with pytest.raises(TypeError, match="torch2jax or wrap_module"):
         check(torch.sin, jnp.ones(3))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "the order of the streams",
+        "a module's step",
+        pytest.param("a compiled module", marks=pytest.mark.slow),
+    ],
+)
+def test_what_the_self_test_runs_on_a_gpu_passes_on_any_device(name, capsys):
+    assert self_test._test(jax.devices()[0], [name]), capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["the order of the streams", "a module's step"])
+def test_the_self_test_reports_a_stale_result(name, capsys, monkeypatch):
+    monkeypatch.setattr(self_test, "torch2jax", lambda f: torch2jax(lambda x: f(x - 1)))
+    monkeypatch.setattr(self_test, "wrap_module", lambda net: wrap_module(net.eval()))
+    assert not self_test._test(jax.devices()[0], [name])
+    assert f"{name}: FAILED: \n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
