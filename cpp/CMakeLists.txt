@@ -1,4 +1,11 @@
 cmake_minimum_required(VERSION 3.19)
+
+# Before `project`, which would look for a compiler. The handler needs POSIX threads and dlopen.
+if(WIN32 OR CMAKE_HOST_WIN32 OR CMAKE_SYSTEM_NAME STREQUAL "Windows")
+  message(FATAL_ERROR "torch2jax does not build on Windows. Install it inside WSL 2, "
+                      "the Windows Subsystem for Linux, where JAX also supports CUDA.")
+endif()
+
 project(torch2jax LANGUAGES CXX)
 
 option(TORCH2JAX_SANITIZE "Build with AddressSanitizer and UBSan" OFF)

@@ -1,6 +1,9 @@
 """Refuses unsupported versions at import, before they fail in some obscure way."""
 
+import contextlib
 import re
+import traceback
+from collections.abc import Iterator
 
 import jax
 import jaxlib
@@ -9,6 +12,9 @@ import torch
 OWN = "0.2.0"
 OLDEST_JAX = "0.10.2"
 OLDEST_TORCH = "2.10"
+# The newest that `make matrix` runs. Newer ones are not refused, since most of them work.
+NEWEST_JAX = "0.12.2"
+NEWEST_TORCH = "2.16"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -21,6 +27,29 @@ def require(package: str, found: str, oldest: str, remedy: str = "") -> None:
             f"torch2jax needs {package} {oldest} or newer, but found {found}. "
             f"Upgrade {package}{remedy}."
         )
+
+
+@contextlib.contextmanager
+def explaining_missing_names() -> Iterator[None]:
+    """Around the package's imports, which look up the private names of both libraries."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        libraries = [
+            ("jax", jax.__version__, OLDEST_JAX, NEWEST_JAX),
+            ("torch", torch.__version__, OLDEST_TORCH, NEWEST_TORCH),
+        ]
+        # The folder of our innermost frame tells which library's name it is.
+        files = "\n".join(frame.filename for frame in traceback.extract_tb(error.__traceback__))
+        folders = re.findall(r"torch2jax/_(jax|torch)/\w+\.py$", files, re.MULTILINE)
+        suspects = [
+            f"{name} {found} is probably too new: torch2jax {OWN} was tested with {name} {oldest} "
+            f'to {newest}. Upgrade torch2jax, or run: pip install "{name}=={newest}.*"'
+            for name, found, oldest, newest in libraries
+            if not folders or name == folders[-1]
+        ]
+        lack = f"torch2jax needs a name that is not there ({error})."
+        raise ImportError("\n".join([lack, *suspects])) from error
 
 
 require("jax", jax.__version__, OLDEST_JAX)

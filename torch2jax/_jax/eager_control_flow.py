@@ -46,8 +46,11 @@ def free_with_their_bodies(call: core.Primitive) -> None:
         with jax.disable_jit(False):
             return _compile(primitive, params)(*args)
 
-    for primitive in (primitives.scan_p, primitives.while_p, primitives.cond_p):
-        primitive.def_impl(functools.partial(run, primitive, primitive.impl))
+    # With a JAX that lacks these names, such a loop only keeps its module alive.
+    for name in ("scan_p", "while_p", "cond_p"):
+        primitive = getattr(primitives, name, None)
+        if primitive is not None and jax_private.CAN_COMPILE_EAGERLY:
+            primitive.def_impl(functools.partial(run, primitive, primitive.impl))
 
 
 def _compile(primitive: core.Primitive, params: dict[str, Any]) -> Callable[..., Any]:

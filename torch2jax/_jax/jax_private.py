@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import compilation_cache, compiler, core, dispatch, effects, pjit
+from jax._src import core, dispatch, effects, pjit
 from jax._src import tree_util as private_tree_util
 from jax._src.interpreters import pxla
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace, new_eqn_recipe
@@ -159,7 +159,10 @@ def require_devices_when_lowering(primitive: Primitive) -> None:
 
 def only_compiles(backend: object) -> bool:
     """Whether this is the client of a topology, which compiles for devices that it has not."""
-    return isinstance(backend, _jax.CompileOnlyPyClient)
+    return isinstance(backend, getattr(_jax, "CompileOnlyPyClient", ()))
+
+
+CAN_COMPILE_EAGERLY = hasattr(dispatch, "xla_primitive_callable")
 
 
 def compile_eagerly(primitive: Primitive, params: Mapping[str, object]) -> Callable[..., Any]:
@@ -173,10 +176,16 @@ def cache_executables_that_own(kind: type) -> None:
     Newer versions of JAX store any executable, and attach this process's callbacks when they load
     it. The older ones store none that has a callback, although their jaxlib can do the same.
     """
-    if "host_callbacks" in inspect.signature(compilation_cache.get_executable_and_time).parameters:
+    try:
+        from jax._src import compilation_cache, compiler
+
+        load, get = compilation_cache.get_executable_and_time, compiler.compile_or_get_cached
+        read, write = compiler._cache_read, compiler._cache_write
+    except (AttributeError, ImportError):  # At worst, such an executable is compiled again.
+        return
+    if "host_callbacks" in inspect.signature(load).parameters:
         return
     owned: contextvars.ContextVar[Sequence[object]] = contextvars.ContextVar("owned", default=())
-    get, read, write = compiler.compile_or_get_cached, compiler._cache_read, compiler._cache_write
 
     @functools.wraps(get)
     def get_with_owned(*args: Any, **kwargs: Any) -> Any:
