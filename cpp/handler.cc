@@ -188,6 +188,7 @@ PYBIND11_MODULE(_native, module) {
     return python->exchange.ToTensor(pair, sizeof pair, {kDLInt, 32, 1}, {&size, 1}, {kDLCPU, 0});
   });
   module.def("stamps", Stamps);
+  module.def("nodes_behind", NodesBehind);
   module.def("checksum", Checksum);
   module.def("dot_and_norm", DotAndNorm);
   py::class_<RefusalWatch>(module, "RefusalWatch")

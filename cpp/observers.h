@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <cstring>
 #include <string>
+#include <unordered_set>
 #include <utility>
+#include <vector>
 
 #include "python.h"
 
@@ -65,6 +67,38 @@ inline uint64_t Checksum(const py::buffer& buffer) {
   if (bytes > whole) add(start + whole, bytes - whole);
   for (const uint64_t lane : lanes) total = Mixed(total, lane);
   return total;
+}
+
+// The autograd nodes that the `last` lead to, up to but without `stops`. Each comes after all that
+// it leads to. It asks the nodes as Python would, but a deep model has thousands in every step.
+inline py::list NodesBehind(const py::list& last, const py::list& stops) {
+  static PyObject* const name = PyUnicode_InternFromString("next_functions");
+  struct Visit {
+    py::object node;
+    py::tuple edges;  // Each is a node or None, and a number.
+    size_t done = 0;
+  };
+  std::unordered_set<PyObject*> seen{Py_None};
+  for (const py::handle stop : stops) seen.insert(stop.ptr());
+  std::vector<Visit> path;
+  const auto enter = [&](PyObject* node) {
+    if (!seen.insert(node).second) return;
+    path.push_back({py::reinterpret_borrow<py::object>(node), Checked(PyObject_GetAttr(node, name))});
+  };
+  py::list found;
+  for (const py::handle start : last) {
+    enter(start.ptr());
+    while (!path.empty()) {
+      Visit& visit = path.back();
+      if (visit.done < visit.edges.size()) {
+        enter(PyTuple_GET_ITEM(PyTuple_GET_ITEM(visit.edges.ptr(), visit.done++), 0));
+      } else {
+        found.append(visit.node);
+        path.pop_back();
+      }
+    }
+  }
+  return found;
 }
 
 // For the `count` floats at `address`: their product with as many weights, and their norm.

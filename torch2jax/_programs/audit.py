@@ -3,12 +3,13 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.autograd.graph import Node
 
+from torch2jax import _native
 from torch2jax._errors import BridgeError
 from torch2jax._objects.kinds import Contents
 from torch2jax._objects.structure import Structure, is_global
@@ -19,9 +20,6 @@ from torch2jax._torch.tensors import has_memory, is_batched, unwrap
 Gradients = Sequence[torch.Tensor | None]
 
 _BYTES_PER_NODE = 1024
-# Python frees a list from its end. With the root last, each node then goes while its inputs are
-# still held. In any other order torch may free a whole chain by recursion, and overflow the stack.
-_DEEP = 256
 # The class of every node that torch has no Python class for, those of C++ extensions included.
 _UNREGISTERED = "CppFunction"
 # The classes of torch's own formulas that have been met. There are some hundreds in all.
@@ -47,18 +45,13 @@ def nodes_between(roots: Tensors, stops: Iterable[Node | None]) -> list[Node]:
 
 
 def nodes_behind(last: Iterable[Node | None], stops: Iterable[Node | None]) -> list[Node]:
-    """The `last` nodes and all that they lead to, up to but without `stops`."""
-    seen = {None, *stops}
-    found: list[Any] = [node for node in dict.fromkeys(last) if node not in seen]
-    seen.update(found)
-    for node in found:
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                found.append(following)
-    if len(found) > _DEEP:
-        found.sort(key=torch_private.node_number)
-    return found
+    """The `last` nodes and all that they lead to, up to but without `stops`.
+
+    Each comes after all that it leads to. Python frees a list from its end, so each node then goes
+    while its inputs are still held. In any other order torch may free a whole chain by recursion,
+    and overflow the stack.
+    """
+    return _native.nodes_behind(list(last), list(stops))
 
 
 class NodeCheck(NamedTuple):
