@@ -1,6 +1,9 @@
 """Call real PyTorch code from JAX as if it were a JAX function."""
 
-from torch2jax import _versions  # First, so that an unsupported version gets its message.
+from torch2jax import _first_import
+
+# isort: split
+from torch2jax import _versions  # Before the rest, so that an unsupported version gets its message.
 
 # isort: split
 from torch2jax import _optimizations, stored  # noqa: F401
@@ -54,3 +57,4 @@ _own = {name: globals()[name] for name in __all__ if name != "Size"}
 for _value in _own.values():
     _value.__module__ = __name__
 _old_pickles.install(_own)
+_first_import.remember()

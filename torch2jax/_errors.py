@@ -29,6 +29,10 @@ class OutgrownError(BridgeError):
     """A result that needs more room than it was traced with, and that a new trace would fit."""
 
 
+class ImpureFunction(BridgeError):
+    """It keeps state that nobody declared, or what it reads has changed. No retry would help."""
+
+
 class TryAgain(BridgeError):
     """The attempt has learnt what it needed from the start. Its strategy is not at fault."""
 

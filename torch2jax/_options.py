@@ -17,6 +17,7 @@ class Options:
     chunk_size: int | None = None
     autocast: torch.dtype | None = None
     copy_inputs: bool = False
+    stateful: bool = False
     lock: bool | contextlib.AbstractContextManager[object] = True
     out_specs: object = None
     # These are wrap-torch2jax's.

@@ -45,9 +45,7 @@ def test_a_module_with_dropout_is_checked_with_its_key():
 def test_an_impure_function_fails():
     calls = []
     report = check(torch2jax(lambda x: calls.append(1) or x * len(calls)), jnp.ones(3))
-    assert not report and all(
-        line.startswith("FAILED") for line in list(lines(report).values())[:4]
-    )
+    assert not report and "keeps state in calls" in repr(report)
 
 
 def test_a_missing_derivative_is_reported_not_raised():

@@ -1,4 +1,4 @@
-"""Compiled calls that share state in a captured object run once each, and in their order."""
+"""Compiled calls that share state in a captured module run once each, and in their order."""
 
 import copy
 import time
@@ -16,15 +16,28 @@ from support import assert_close, normal, tensor
 from torch2jax import torch2jax, wrap_module
 
 
+class Digits(torch.nn.Module):
+    """It appends a digit to a number, and scales by that number."""
+
+    number = 0.0
+
+    def forward(self, x):
+        self.number = self.number * 10 + x.flatten()[0].item()
+        return x * self.number
+
+
 def digits():
-    """A function that appends a digit to a captured number, and scales by that number."""
-    held = types.SimpleNamespace(number=0.0)
+    held = Digits()
+    return held, torch2jax(lambda x: held(x))
 
-    def append(x):
-        held.number = held.number * 10 + x.flatten()[0].item()
-        return x * held.number
 
-    return held, torch2jax(append)
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, step=1):
+        return self.count.add_(step).clone()
 
 
 def total(*ys):
@@ -85,12 +98,16 @@ def test_a_norm_layer_in_a_closure_and_a_function_that_only_reads_it():
 
 
 def test_a_total_is_kept_although_the_function_returns_nothing():
-    totals = {"sum": torch.zeros(())}
-    update = torch2jax(lambda x: totals.update(sum=totals["sum"] + x.sum()))
+    totals = Counter()
+
+    @torch2jax
+    def update(x):
+        totals(x.sum())
+
     step = jax.jit(lambda xs: jax.lax.scan(lambda c, x: (c + 1, update(x)), 0, xs)[0])
     for count in (1, 2, 3):
         jax.block_until_ready(step(jnp.ones((4, 3))))
-        assert totals["sum"] == 12 * count
+        assert totals.count == 12 * count
 
 
 def test_a_record_a_cache_and_a_count_of_runs_need_no_order():
@@ -99,26 +116,21 @@ def test_a_record_a_cache_and_a_count_of_runs_need_no_order():
     def function(x):
         if held.table is None:
             held.table = torch.arange(3)
-        held.last, held.runs = x.sum(), held.runs + 1
+        held.last = x.sum()
+        held.runs += 1
         return x * held.table
 
     assert not jax.make_jaxpr(torch2jax(function))(jnp.ones(3)).effects
     assert jax.make_jaxpr(digits()[1])(jnp.ones(3)).effects
 
 
-def test_a_function_that_can_be_called_only_once_is_traced():
-    steps = types.SimpleNamespace(left=[2.0])
-    f = torch2jax(lambda x: x * steps.left.pop())
-    assert jax.jit(f)(3.0) == 6
-
-
 def test_a_failure_does_not_reach_later_calls():
-    counts = torch.zeros(())
+    counter = Counter()
 
     def function(x):
         if x.sum() < 0:
             raise ValueError("negative")
-        return x.sum() * counts.add_(1)
+        return x.sum() * counter()
 
     step, x = jax.jit(torch2jax(function)), jnp.ones(2_000_000)
     for count in (1, 2, 3):
@@ -144,14 +156,14 @@ def test_order_under_a_checkpoint_is_that_of_torch():
 
 
 def test_order_holds_in_an_export():
-    counts = torch.zeros(())
-    f = torch2jax(lambda x: x * counts.add_(1))
+    counter = Counter()
+    f = torch2jax(lambda x: x * counter())
     step = jax.jit(lambda x: (f(jnp.sort(x)), f(x))[::-1])
     exported = jax.export.export(
         step, disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("torch2jax_call")]
     )(jnp.ones(8))
     for run in (step, exported.call, step):
-        counts.zero_()
+        counter.count.zero_()
         assert_close(run(jnp.ones(8)), (np.full(8, 2), np.full(8, 1)))
 
 
@@ -178,8 +190,8 @@ def test_state_that_each_device_would_update_is_refused(jit):
 
 
 def counting():
-    counts = torch.zeros(())
-    return torch2jax(lambda x: (x * counts.add_(1).clone()) ** 2, use_torch_vjp=False)
+    counter = Counter()
+    return torch2jax(lambda x: (x * counter()) ** 2, use_torch_vjp=False)
 
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f])

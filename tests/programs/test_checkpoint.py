@@ -16,7 +16,7 @@ from torch import nn
 from torch2jax import torch2jax
 
 X, KEY = normal(0, 4, 3), jax.random.key(0)
-CHANGED = "gave another output when jax.checkpoint ran it again"
+CHANGED = "other values when jax.checkpoint ran it again"
 POLICIES = jax.checkpoint_policies
 
 
@@ -76,7 +76,6 @@ def test_a_captured_tensor_that_changes_before_the_recompute_is_an_error(place):
         assert_close((y, backward(pull)), (expected, native(X)), 1e-4)
 
 
-@pytest.mark.cpu_only("a GPU compares only a program's first recompute")
 def test_a_small_change_in_a_later_step_is_an_error(mode):
     scale = torch.ones(3)
     f = jax.checkpoint(mode.wrap(lambda x: torch.sin(scale * x)))
@@ -99,35 +98,39 @@ def own_draws():
     }
 
 
-INDICES = pytest.param("indices", marks=pytest.mark.cpu_only("a GPU compares no integers"))
-
-
-@pytest.mark.parametrize("draw", ["NumPy", "Python", "a shuffle", INDICES])
-def test_a_draw_that_neither_tracing_nor_the_key_covers_is_an_error(draw, jit):
-    shapes = X.astype("int32" if draw == "indices" else X.dtype)
+@pytest.mark.parametrize("draw", own_draws())
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_draw_from_a_captured_generator_is_refused(draw, declared, jit):
+    shapes = X.astype("int32" if draw == "indices" else X.dtype) if declared else None
     f = torch2jax(own_draws()[draw], output_shapes=shapes)
     step = jit(jax.value_and_grad(total(jax.checkpoint(lambda x: x * f(x, rng=KEY)))))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=CHANGED):
+    with pytest.raises(RuntimeError, match="keeps state in"):
         jax.block_until_ready(step(X))
 
 
 @pytest.mark.parametrize("draw", own_draws())
-def test_a_draw_from_a_captured_generator_is_made_once(draw, jit):
-    f, twin = torch2jax(own_draws()[draw]), own_draws()[draw]
+def test_a_stateful_functions_draw_is_made_once(draw, jit):
+    shapes = X.astype("int32" if draw == "indices" else X.dtype)
+    f, twin = torch2jax(own_draws()[draw], stateful=True, output_shapes=shapes), own_draws()[draw]
     step = jit(jax.grad(lambda x: jax.checkpoint(lambda x: x * f(x))(x).sum()))
     for _ in range(3):
         x = torch.tensor(np.asarray(X), requires_grad=True)
         assert_close(step(X), torch.autograd.grad((x * twin(x)).sum(), x))
 
 
-def test_nested_recomputes_are_compared_although_the_first_run_was_dropped():
-    f = torch2jax(own_draws()["NumPy"], output_shapes=X)
-    step = jax.jit(jax.grad(lambda x: PLACES["nested"](f)(x).sum()))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=CHANGED):
-        jax.block_until_ready(step(X))
+@pytest.mark.parametrize("declared", [None, X])
+def test_a_draw_from_entropy_is_made_once_or_refused(declared):
+    f = torch2jax(lambda x: x * np.random.default_rng().random(), output_shapes=declared)
+    step = jax.jit(lambda x: pulled(jax.checkpoint(f), x))
+    if declared is None:
+        y, slope = step(X)
+        assert_close(slope * X, y)
+    else:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=CHANGED):
+            jax.block_until_ready(step(X))
 
 
-@pytest.mark.cpu_only("a GPU compares only a program's first recompute")
+@pytest.mark.cpu_only("a warm step on a GPU does not look whether NumPy has drawn")
 def test_a_draw_that_first_comes_in_a_later_call_is_an_error():
     f = torch2jax(lambda x: x * float(np.random.rand()) if x > 5 else x)
     step = jax.jit(jax.value_and_grad(jax.checkpoint(f)))
@@ -165,16 +168,6 @@ def test_a_layer_that_takes_another_path_while_it_records_is_no_error():
         x = tensor(normal(seed, 2, 3, 8), requires_grad=True)
         encode(x)[..., 0].sum().backward()
         assert_close(step(normal(seed, 2, 3, 8)), (encode(x.detach())[..., 0], x.grad), 1e-4)
-
-
-def test_operands_that_round_otherwise_in_the_recompute_are_no_error():
-    ones = iter([np.float32(1), np.nextafter(np.float32(1), np.float32(0))])
-    floor = torch2jax(torch.floor)
-
-    def f(x):
-        return x * floor(jax.pure_callback(lambda: next(ones), jax.ShapeDtypeStruct((), "float32")))
-
-    assert jax.value_and_grad(jax.checkpoint(f))(2.0) == (2, 0)
 
 
 @pytest.mark.parametrize("place", ["alone", "twice", "in a vmap", "round a jit"])
@@ -238,7 +231,7 @@ def test_derivatives_through_a_checkpoint_are_jaxs_own(name):
     [{"vmap_method": "expand_dims"}, {"vmap_method": "sequential"}, {"chunk_size": 3}],
     ids=str,
 )
-def test_each_way_to_batch_is_compared(options):
+def test_each_way_to_batch_notices_a_change(options):
     scale = torch.ones(3)
     f = jax.checkpoint(torch2jax(lambda x: torch.sin(scale * x), **options))
     forward, backward = jax.vmap(lambda x: jax.vjp(f, x)), jax.vmap(lambda pull, x: pull(x)[0])
@@ -265,7 +258,7 @@ def test_the_gradient_of_a_checkpointed_quadratic_is_transposed():
 
 @pytest.mark.cpu_only("it needs four devices")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
-def test_sharded_rows_are_compared(kind):
+def test_sharded_rows_notice_a_change(kind):
     types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,)
     mesh = jax.make_mesh((4,), ("rows",), types)
     scale = torch.ones(3)

@@ -8,17 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from torch2jax import FallbackWarning, torch2jax
+from torch2jax import torch2jax
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
-@pytest.mark.parametrize("declared", [False, True])
-def test_each_row_gets_the_draw_that_a_loop_would_give_it(make, declared):
+def test_each_row_gets_the_draw_that_a_loop_would_give_it(make):
     own, twin = make(0), make(0)
-    shapes = {"output_shapes": jnp.ones(())} if declared else {}
-    rows = jax.jit(jax.vmap(torch2jax(lambda x: x * own.random(), **shapes)))
-    with pytest.warns(FallbackWarning, match="generator of its own"):
-        found = [np.asarray(rows(jnp.ones(4))) for _ in range(3)]
+    f = torch2jax(lambda x: x * own.random(), stateful=True, output_shapes=jnp.ones(()))
+    found = [np.asarray(jax.jit(jax.vmap(f))(jnp.ones(4))) for _ in range(3)]
     np.testing.assert_allclose(np.ravel(found), [twin.random() for _ in range(12)], rtol=1e-6)
 
 
@@ -56,7 +53,13 @@ DRAWS = {
 @pytest.mark.parametrize("name", DRAWS)
 def test_each_rows_gradient_is_that_of_its_own_draw(name):
     draw, twin = DRAWS[name](), DRAWS[name]()
-    step = jax.jit(jax.vmap(jax.value_and_grad(torch2jax(lambda x: x * draw()))))
+    for shapes in (None, jnp.ones(())):
+        with pytest.raises(RuntimeError, match="keeps state in"):
+            jax.vmap(torch2jax(lambda x, draw=DRAWS[name](): x * draw(), output_shapes=shapes))(
+                jnp.ones(4)
+            )
+    f = torch2jax(lambda x: x * draw(), stateful=True, output_shapes=jnp.ones(()))
+    step = jax.jit(jax.vmap(jax.value_and_grad(f)))
     for _ in range(3):
         expected = [twin() for _ in range(4)]
         np.testing.assert_allclose(step(jnp.ones(4)), [expected] * 2, rtol=1e-6)

@@ -1,4 +1,4 @@
-"""What a function does to the objects that it captures happens once, however often it is run."""
+"""What a function does to the modules that it captures happens once, however often it is run."""
 
 import copy
 
@@ -85,13 +85,17 @@ def test_a_captured_scratch_buffer_holds_the_repeats_values_in_the_backward(orde
 
 
 def test_what_a_hook_writes_and_a_logs_entries_stay(either_tape):
-    class Probe:
+    class Probe(nn.Module):
         forwards, slope = 0, None
+
+        def forward(self):
+            self.forwards, self.slope = self.forwards + 1, torch.zeros(())
 
     probe, log = Probe(), []
 
     def f(x):
-        probe.forwards, probe.slope, y = probe.forwards + 1, torch.zeros(()), x.sin()
+        probe()
+        y = x.sin()
         log.append(x.requires_grad)
         if y.requires_grad:
             y.register_hook(lambda slope: setattr(probe, "slope", slope.clone()))

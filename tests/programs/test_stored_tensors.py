@@ -1,4 +1,4 @@
-"""A tensor that one differentiated call leaves in a captured object, and that another reads."""
+"""A tensor that one differentiated call leaves in a captured module, and that another reads."""
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
 in_both_routes = pytest.mark.parametrize("use_torch_vjp", [True, False])
 
 
-class Cell:
+class Cell(torch.nn.Module):
     def __init__(self):
+        super().__init__()
         self.last, self.history, self.buffer = 0.0, [0.0], torch.zeros(3)
 
     def keeps_its_input(self, x):
@@ -45,6 +46,12 @@ CARRY = ["keeps_its_input", "keeps_a_history", "delays_in_place"]
 HARMLESS = ["detaches", "only_records", "overwrites_its_buffer"]
 
 
+def closure(name):
+    """A bound method of a module would be frozen."""
+    cell = Cell()
+    return lambda x: getattr(cell, name)(x)
+
+
 def twice(step):
     return lambda x: step(2 * step(x)).sum()
 
@@ -58,7 +65,7 @@ def in_torch(function, x):
 @pytest.mark.parametrize("name", CARRY)
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
 def test_a_derivative_from_one_call_to_the_next_is_refused(name, mode, use_torch_vjp, jit):
-    loss = twice(torch2jax(getattr(Cell(), name), use_torch_vjp=use_torch_vjp))
+    loss = twice(torch2jax(closure(name), use_torch_vjp=use_torch_vjp))
     derivative = {"reverse": jax.value_and_grad(loss), "forward": lambda x: jax.jvp(loss, [x], [x])}
     with pytest.raises(Exception, match=r"Wrap the whole loop|of another function"):
         jax.block_until_ready(jit(derivative[mode])(normal(0, 3)))
@@ -75,7 +82,7 @@ def test_the_whole_loop_as_one_function_is_right(name, jit):
 @in_both_routes
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_stored_tensor_that_adds_no_term_is_left_alone(name, use_torch_vjp, jit):
-    f, twin = torch2jax(getattr(Cell(), name), use_torch_vjp=use_torch_vjp), getattr(Cell(), name)
+    f, twin = torch2jax(closure(name), use_torch_vjp=use_torch_vjp), getattr(Cell(), name)
     step = jit(jax.value_and_grad(twice(f)))
     for seed in range(3):
         assert_close(step(normal(seed, 3)), in_torch(twice(twin), normal(seed, 3)))
@@ -84,7 +91,7 @@ def test_a_stored_tensor_that_adds_no_term_is_left_alone(name, use_torch_vjp, ji
 @in_both_routes
 @pytest.mark.parametrize("name", CARRY)
 def test_what_an_earlier_derivative_has_stored_is_a_constant(name, use_torch_vjp, jit):
-    f, twin = torch2jax(getattr(Cell(), name), use_torch_vjp=use_torch_vjp), getattr(Cell(), name)
+    f, twin = torch2jax(closure(name), use_torch_vjp=use_torch_vjp), getattr(Cell(), name)
     step = jit(jax.value_and_grad(lambda x: jnp.sum(f(x))))
     for seed in range(3):
         assert_close(step(normal(seed, 3)), in_torch(lambda x: twin(x).sum(), normal(seed, 3)))

@@ -184,10 +184,14 @@ def test_a_function_that_changes_a_fresh_argument_starts_afresh(name, declared):
     f, make = torch2jax(halve, output_shapes=declared), CONFIGS[name]
     for _ in range(3):
         assert_close(f(X, make()), 4 * X)
-        assert_close(jax.jit(lambda x: f(x, make()))(X), 4 * X)
-        assert_close(jax.grad(lambda x: f(x, make()).sum())(X), np.full(3, 4))
-    config = make()
-    assert_close([f(X, config) for _ in range(3)], [4 * X, 2 * X, X])
+        compiled = jax.jit(lambda x: f(x, make()))
+        gradient = jax.grad(lambda x: f(x, make()).sum())
+        if name in ("dataclass", "namespace"):
+            assert_close([compiled(X), compiled(X), gradient(X)], [4 * X, 4 * X, np.full(3, 4)])
+            continue
+        for transformed in (compiled, gradient):  # Any other object holds state.
+            with pytest.raises(RuntimeError, match="keeps state in"):
+                jax.block_until_ready(transformed(X))
 
 
 @pytest.mark.parametrize("name", ["dataclass", "namespace"])

@@ -138,7 +138,7 @@ def test_an_object_may_change_between_calls_without_a_new_trace(jit):
     f = jit(torch2jax(counted), static_argnums=1)
     for schedule.rate in (1, 2, 3):
         assert f(ONE, schedule) == schedule.rate
-    assert counted.calls == 1 + 3
+    assert counted.calls == 3 + 2 * (jit is jax.jit)
 
 
 @pytest.mark.parametrize("kind", [SimpleNamespace, Plain])
@@ -188,7 +188,7 @@ def scales_in_place(x, config):
     ],
 )
 def test_a_change_between_two_traced_calls_to_what_they_write_is_refused(function, change, path):
-    f = torch2jax(function)
+    f = torch2jax(function, stateful=True, output_shapes=ONE)
     config = Plain(rate=8, table={"calls": 0, "rate": 2}, scale=torch.ones(()))
 
     def both(x):
@@ -201,7 +201,7 @@ def test_a_change_between_two_traced_calls_to_what_they_write_is_refused(functio
 
 
 def test_a_compiled_call_that_runs_between_two_traced_ones_is_no_change():
-    f, config = torch2jax(halves), Plain(rate=8)
+    f, config = torch2jax(halves, stateful=True, output_shapes=ONE), Plain(rate=8)
     compiled = jax.jit(lambda x: f(x, config)).lower(ONE).compile()
 
     def both(x):
@@ -227,7 +227,7 @@ def test_objects_that_cannot_be_copied_arrive_as_they_are(jit):
     seen = []
     f = torch2jax(lambda x, c: seen.append(c is config and c.held is held) or x)
     jax.block_until_ready(jit(lambda x: f(x, config))(ONE))
-    assert seen == [True, True]
+    assert seen and all(seen)
 
 
 def test_a_static_argument_is_freed_with_its_wrapper():

@@ -8,6 +8,7 @@ import jax
 
 from torch2jax._api.comparison import Comparison, outcome_of
 from torch2jax._api.wrapper import Wrapper
+from torch2jax._errors import ImpureFunction
 from torch2jax._tracing.signature import build
 
 
@@ -54,13 +55,19 @@ def check(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not isinstance(f, Wrapper):
         raise TypeError("check takes the function that torch2jax or wrap_module returned.")
+    if f._options.stateful:
+        raise ValueError("check calls a function many times, so it cannot take a stateful one.")
     call = f._flatten(*args, **kwargs)
     if f._examples.subclasses:
         call = f._examples.with_classes(call)
     if any(isinstance(operand, jax.core.Tracer) for operand in call.operands):
         raise RuntimeError("check needs concrete arguments. Call it outside jit, grad and vmap.")
     # A signature of its own, so that the report does not depend on what earlier calls have taught.
-    signature = build(f._observer, f._options, f._examples, call, f._observer.observe(call.mutable))
+    seen = f._observer.observe(call.mutable)
+    try:
+        signature, _ = build(f._observer, f._options, f._examples, call, seen)
+    except ImpureFunction as error:
+        return Report(False, f"FAILED: {error}")
     signature.function.source = None  # Nor does it use up the function's one warning.
     comparison = Comparison(signature.function, signature.executables, call)
     steps = {

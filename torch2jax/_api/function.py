@@ -22,7 +22,9 @@ from torch2jax._tracing.arguments import Call, flatten_call
 class WrappedFunction(Wrapper):
     def __init__(self, fn: Any, examples: tuple[Any, ...], options: Options) -> None:
         target: Target
-        if isinstance(fn, torch.nn.Module):
+        if options.stateful:  # A module is called itself, so that its changes last.
+            target = Target(fn)
+        elif isinstance(fn, torch.nn.Module):
             target = Frozen(fn, None)
         elif (
             inspect.ismethod(fn)
@@ -82,6 +84,7 @@ def torch2jax(
     chunk_size: int | None = None,
     autocast: torch.dtype | None = None,
     copy_inputs: bool = False,
+    stateful: bool = False,
     lock: Any = True,
     out_specs: Any = None,
     **peer: Unpack[PeerOptions],
@@ -96,7 +99,7 @@ def torch2jax(
         fn: A function of tensors, or a module to call with its weights frozen in torch. Leave it
             out to get a decorator with the other options.
         *example_args: Tensors, arrays or `ShapeDtypeStruct`s in the places of the arguments. Their
-            values stand in for tracers in the one run that finds the output shapes. An int32
+            values stand in for tracers in the runs that find the output shapes. An int32
             example keeps its argument int32; with x64 off, a float64 example widens it.
         output_shapes: A pytree of objects with a shape and a dtype, or a function from the
             arguments, with `ShapeDtypeStruct`s for arrays, to one. Nothing then runs while tracing.
@@ -109,6 +112,9 @@ def torch2jax(
         autocast: `torch.bfloat16` or `torch.float16`, to run `fn` under `torch.autocast`.
         copy_inputs: Always give `fn` copies. With `wrap_module`, every call then also returns all
             of `state`.
+        stateful: `fn` keeps state in what it captures, as an optimizer or an environment does. It
+            then runs exactly once for each call, in order, and whatever would run it again is an
+            error. Under a transformation it needs `output_shapes`. A module is then not frozen.
         lock: `True` holds one process-wide lock during each call, `False` holds none, and a lock
             of your own is held instead.
         out_specs: Run `fn` once for each shard of its arguments, with these `PartitionSpec`s for
@@ -136,6 +142,7 @@ def torch2jax(
         "chunk_size": chunk_size,
         "autocast": autocast,
         "copy_inputs": copy_inputs,
+        "stateful": stateful,
         "lock": lock,
         "out_specs": out_specs,
     }

@@ -15,7 +15,7 @@ from torch2jax._modules.places import place_of
 from torch2jax._modules.trainable import Trainable
 from torch2jax._modules.weights import Role
 from torch2jax._objects import kinds
-from torch2jax._objects.backup import Backup
+from torch2jax._objects.captured_use import Captured, WatchedRun
 from torch2jax._programs.program import Tensors
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory
@@ -28,7 +28,7 @@ def called(
 ) -> Iterator[tuple[Sequence[object], list[torch.Tensor]]]:
     """The leaves of the result, and for each operand the tensor that takes its gradient.
 
-    The user's objects are put back as they were at the end of the block, after any backward pass.
+    What the call did to modules is taken back at the end of the block, after any backward pass.
     """
     target, count = function.caller.target, function.weights
     source, method = target.source, getattr(target, "method", None)
@@ -40,8 +40,6 @@ def called(
     tensors = [x.to(function.widened.get(i, x.dtype), copy=True) for i, x in enumerate(leaves)]
 
     with contextlib.ExitStack() as cleanup:
-        backup = Backup.of_everything([source, method, call.leaves], ())
-        cleanup.callback(backup.restore)
         if isinstance(target, Trainable):
             _load(target, source, tensors, leaves, cleanup)  # type: ignore[arg-type]
         if function.caller.sparse_arguments:
@@ -59,7 +57,9 @@ def called(
             function.options.autocast,
         )
         with torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False):
-            result = code(*args, **kwargs)
+            watched = WatchedRun(Captured([source, method, *call.leaves]))
+            cleanup.callback(watched.log.take_back)
+            result = watched.run(tensors, lambda: code(*args, **kwargs))
         state = []
         for index in function.updated:
             _, table, key = place_of(source, target.weights[index].name)  # type: ignore[arg-type, attr-defined]
@@ -76,10 +76,15 @@ def _load(
 ) -> None:
     """Give the module's own tensors the call's values, and the module the mode of `target`."""
     for own, wrapped in zip(module.modules(), target.source.modules(), strict=False):
+        cleanup.callback(setattr, own, "training", own.training)
         own.training = wrapped.training
     for index, weight in enumerate(target.weights):
         _, table, key = place_of(module, weight.name)
         if weight.role is Role.ATTRIBUTE:
+            if key in table:
+                cleanup.callback(table.__setitem__, key, table[key])
+            else:  # It is a default of the class.
+                cleanup.callback(table.pop, key)
             table[key] = tensors[index].item() if weight.is_number else tensors[index]
             continue
         own = table[key]

@@ -1,6 +1,5 @@
 """What every wrapped function and module does with a call."""
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,9 +16,11 @@ from torch2jax._runtime.runner import Runner
 from torch2jax._tracing import pinning
 from torch2jax._tracing.arguments import Call, Examples, Mesh
 from torch2jax._tracing.pinning import Observation, Observer, Timing
-from torch2jax._tracing.signature import Signature, build
+from torch2jax._tracing.signature import Earlier, Signature, build
 
 _MOST_SIGNATURES = 128
+# Of those whose objects have changed since. A few may be needed again, as a module's two modes are.
+_MOST_OUTDATED = 4
 
 # A call's result, and the new values of the weights that it changes, by their index.
 Outcome = tuple[Any, dict[int, jax.Array]]
@@ -27,6 +28,11 @@ Outcome = tuple[Any, dict[int, jax.Array]]
 
 class Wrapper:
     def __init__(self, target: Target, examples: Sequence[object], options: Options) -> None:
+        if options.stateful and target.is_module:
+            raise TypeError(
+                f"{target.name}: stateful=True is an option of torch2jax. Here JAX carries the "
+                "module's state: its buffers, and the attributes that mutable= names."
+            )
         containers.register_loaded()
         self._target, self._options = target, options
         self._examples = Examples(target, examples, options.example_kw)
@@ -49,10 +55,12 @@ class Wrapper:
 
     def _run_whole(self, call: Call, outgrown: Signature | None = None) -> Outcome:
         seen = self._observer.observe(call.mutable)
-        signature = self._signature(call, seen, outgrown)
+        signature, results = self._signature_and_results(call, seen, outgrown)
         function = signature.function
         try:
-            if seen.timing is not Timing.NOW:
+            if results is not None:
+                pass  # The run that found the shapes was this call.
+            elif seen.timing is not Timing.NOW:
                 if seen.timing is Timing.COMPILED:
                     pinning.note_call(function.name, function.caller.statics, seen)
                 with jax.named_scope(function.name):
@@ -92,28 +100,36 @@ class Wrapper:
                 own.leaves = traced
                 statics.note_changes(seen.recorded.changes() if seen.recorded else ())
 
-    def _signature(
-        self, call: Call, seen: Observation | None = None, outgrown: Signature | None = None
-    ) -> Signature:
-        seen = seen or self._observer.observe(call.mutable)
+    def _signature(self, call: Call) -> Signature:
+        seen = self._observer.observe(call.mutable)
+        return self._signature_and_results(call, seen, None, may_call=False)[0]
+
+    def _signature_and_results(
+        self, call: Call, seen: Observation, outgrown: Signature | None, may_call: bool = True
+    ) -> tuple[Signature, Sequence[jax.Array] | None]:
+        """The results are those of an eager call whose shapes only the call itself could show."""
         key = call.key, self._target.variant, seen.key
-        signature = None if outgrown else self._signatures.get(key)
-        if signature and call.mutable and seen.timing is not Timing.NOW:
-            signature = (
-                None
-                if signature.function.caller.statics.writes_to_others(call.leaves)
-                else signature
-            )
-        if signature is None:
-            signature = build(self._observer, self._options, self._examples, call, seen, outgrown)
-            if seen.timing is Timing.NOW:
-                self._signatures[key] = signature
-            # The key is made anew, since it leaves out what the function has just written to.
-            self._signatures[call.key, key[1], self._observer.observe(call.mutable).key] = signature
-            for oldest in list(self._signatures)[:-_MOST_SIGNATURES]:
-                with contextlib.suppress(KeyError):  # Another thread was first.
-                    del self._signatures[oldest]
-        return signature
+        known = outgrown or self._signatures.get(key)
+        if known and call.mutable and seen.timing is not Timing.NOW:
+            known = None if known.function.caller.statics.writes_to_others(call.leaves) else known
+        if known and known.has_fixed_shapes and not outgrown:
+            return known, None
+        earlier = Earlier(known, was_outgrown=outgrown is not None) if known else None
+        arguments = self._observer, self._options, self._examples, call, seen
+        signature, results = build(*arguments, earlier, may_call)
+        if seen.timing is Timing.NOW:
+            self._signatures[key] = signature
+        # The key is made anew, since it leaves out what the function has just written to.
+        self._signatures[call.key, key[1], self._observer.observe(call.mutable).key] = signature
+        self._forget_old_signatures()
+        return signature, results
+
+    def _forget_old_signatures(self) -> None:
+        """Each holds its objects as they were, and so what the user has replaced since."""
+        known = list(self._signatures.items())
+        outdated = [key for key, each in known if each.function.caller.statics.is_outdated()]
+        for key in (*outdated[:-_MOST_OUTDATED], *dict(known[:-_MOST_SIGNATURES])):
+            self._signatures.pop(key, None)  # Another thread may have been first.
 
     def _run_per_shard(
         self, call: Call, mesh: Mesh, in_specs: tuple[PartitionSpec | None, ...]

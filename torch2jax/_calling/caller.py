@@ -6,13 +6,14 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import torch
 from jax.tree_util import PyTreeDef
 
 from torch2jax._calling import sparse, sparse_tensors
-from torch2jax._calling.statics import Statics
+from torch2jax._calling.statics import Statics, reach_from
 from torch2jax._calling.target import Args, Kwargs, Target
 from torch2jax._objects import description, kinds, structure
-from torch2jax._objects.backup import Backup
+from torch2jax._objects.captured_use import Captured
 from torch2jax._objects.structure import Structure
 from torch2jax._programs.program import Indices, Run, Tensors, replaced
 from torch2jax._programs.records import FunctionTraits
@@ -43,14 +44,33 @@ class Caller:
         outline = self._slots, self._arguments.num_nodes
         return description.digest([*self.statics.leaves, outline], self.target.protected_tensors)
 
-    def back_up(self) -> Backup:
-        return Backup.of_everything(self.statics.leaves, self.target.unchanging_tensors())
+    def with_statics(self, statics: Statics) -> "Caller":
+        other = copy.copy(self)
+        other.statics = statics
+        return other
+
+    def captured(self) -> Captured:
+        target, leaves = self.target, self.statics.leaves
+        module = target.source if isinstance(target.source, torch.nn.Module) else None
+        twinned = module if target.is_module else None
+        replaced = {*target.protected_tensors, *self.statics.saved_arrays}
+        return Captured(leaves, self.statics.values, twinned, replaced)
 
     def containers(self) -> list[object]:
         """Where a call could store something. Other code assigns globals too often to count."""
-        nodes = Structure(self.statics.leaves, structure.everything).nodes.values()
+        leaves = self.statics.leaves
+        # A collection that the code only adds to counts too, but not all that is in it already.
+        recorded = Structure(leaves, structure.everything, reach_from(leaves, self.statics.values))
+        nodes, reach = recorded.nodes.values(), recorded.reach
+        assert reach is not None
+        logs = [
+            parts[0]
+            for value, _, held in nodes
+            for name, parts in held.items()
+            if parts and reach.is_only_written(value, name, parts)
+        ]
         holders = [node for node in nodes if not kinds.is_a(node.value, types.FunctionType)]
-        return [container for node in holders for container in node.kind.watched(node.value)]
+        return logs + [each for node in holders for each in node.kind.watched(node.value)]
 
     def arguments(self, statics: Sequence[object], tensors: Tensors) -> tuple[Args, Kwargs]:
         if self.is_positional:

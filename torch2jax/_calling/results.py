@@ -110,7 +110,9 @@ class Expected:
             return leaves
         leaves, structure = jax.tree.flatten(trees.open_results(result))
         count = self.structure.num_leaves
-        if are_equal(structure, self.structure) or (self._loose and len(leaves) == count):
+        if are_equal(structure, self.structure) or (
+            len(leaves) == count and (self._loose or not count)
+        ):
             return leaves
         if self.declared:
             order, wanted = jax.tree.flatten(trees.plain(self.structure.unflatten(range(count))))

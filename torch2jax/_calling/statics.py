@@ -9,15 +9,18 @@ elsewhere.
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from torch2jax._objects import arrays, kinds, structure
-from torch2jax._objects.backup import SideEffects
+from torch2jax._objects.captured_use import CapturedUse
 from torch2jax._objects.kinds import Contents
+from torch2jax._objects.reach import Reach
 from torch2jax._objects.structure import Array, Change, Node, Structure, is_global
+from torch2jax._objects.write_log import Places, tables_of, tensors_of
 
 Entry = tuple[int, str]  # The id of an object, and the name of one of its entries.
+_ITEMS = frozenset([kinds.ITEMS])
 
 
 @dataclasses.dataclass
@@ -62,13 +65,20 @@ def without_written(value: object, held: Contents) -> Contents | None:
     return structure.replaceable(value, held)
 
 
+def reach_from(roots: Sequence[object], values: Container[int]) -> Reach:
+    """For a walk of all that a call can read. `values` are followed in every attribute."""
+    return Reach([root for root in roots if type(root) is str], values, for_reading=True)
+
+
 def written_values(recorded: Structure) -> dict[tuple[int, str], Hashable]:
     """The numbers, words and arrays that `without_written` leaves out, by holder and place."""
     found: dict[tuple[int, str], Hashable] = {}
     for identity, (value, kind, _) in recorded.nodes.items():
         names = writes.names if (writes := _writes.get(identity)) else ()
         for name, parts in kind.read(value).items() if names else ():
-            if name in names and (name != kinds.ITEMS or kinds.is_a(value, dict)):
+            is_scalar_table = name != kinds.ITEMS or kinds.is_a(value, dict)
+            # What has changed during a run may also have been another thread's doing.
+            if name in names and is_scalar_table and _is_assigned(recorded, identity, name):
                 found |= {
                     (identity, structure.step(value, name, parts, place)): kinds.token(part)
                     for place, part in enumerate(parts)
@@ -78,6 +88,28 @@ def written_values(recorded: Structure) -> dict[tuple[int, str], Hashable]:
     return found | {(id(array), ""): arrays.checksum(array) for array in written}
 
 
+def _is_assigned(recorded: Structure, identity: int, name: str) -> bool:
+    """Whether the code that the walk has met assigns this entry, or changes what it holds."""
+    is_named = name.startswith(kinds.GLOBAL) or not name.startswith("[")
+    variable = name.removeprefix(kinds.GLOBAL) if is_named else recorded.nearest_name(identity)
+    return recorded.reach is not None and variable in recorded.reach.written
+
+
+def _entries_at(places: Places) -> Iterable[tuple[int, frozenset[str]]]:
+    """As `_Writes.add` takes them, each after the id of its object."""
+    yield from ((id(tensor), frozenset()) for tensor in places.tensors.values())
+    for (_, name), (reference, is_in_place) in places.attributes.items():
+        if (module := reference()) is None:
+            continue
+        own, *tables = tables_of(module)
+        holder = next((table for table in tables if name in table), None)
+        yield (id(module), frozenset([name])) if holder is None else (id(holder), _ITEMS)
+        if type(own.get(name)) is list:
+            yield id(own[name]), _ITEMS
+        if is_in_place and name in tensors_of(module):
+            yield id(tensors_of(module)[name]), frozenset()
+
+
 def note_changes(changes: Iterable[Change]) -> None:
     for change in changes:
         if (found := _writes.get(id(change.node.value))) is not None:
@@ -85,12 +117,17 @@ def note_changes(changes: Iterable[Change]) -> None:
 
 
 class Statics:
-    def __init__(self, leaves: Sequence[object], recorded: Structure | None) -> None:
-        """`leaves` are what a call takes. `recorded` has what they held, if they can change."""
-        self.leaves, self.recorded = list(leaves), recorded
+    def __init__(
+        self, leaves: Sequence[object], recorded: Structure | None, values: Container[int] = ()
+    ) -> None:
+        """`leaves` are what a call takes. `recorded` has what they held, if they can change.
+
+        `values` has the ids of the namespaces, dataclasses and collections among the arguments.
+        """
+        self.leaves, self.recorded, self.values = list(leaves), recorded, values
         self.lock = threading.RLock()
-        values = [*recorded.values()] if recorded else []
-        self._writes = [_writes.setdefault(id(value), _Writes(value)) for value in values]
+        held = recorded.values() if recorded else ()
+        self._writes = [_writes.setdefault(id(value), _Writes(value)) for value in held]
         self._pinned: set[Entry] = set()
         self._pinned_arrays: set[int] = set()
         self._restarted: set[Entry] = set()
@@ -114,16 +151,39 @@ class Statics:
         changes = self.recorded.changes() if self.recorded else []
         return [c for c in changes if c.name not in _writes[id(c.node.value)].names]
 
-    def note(self, effects: SideEffects) -> None:
-        """A run has made these changes."""
-        for identity, (_, names) in effects.items():
+    def is_outdated(self) -> bool:
+        return bool(self.callers_changes())
+
+    def note(self, use: CapturedUse) -> None:
+        """What a run writes to, or what changes beside it, cannot be pinned."""
+        changed = [(identity, frozenset([name])) for identity, name in use.changed]
+        for identity, names in (*changed, *_entries_at(use.places)):
             if (found := _writes.get(identity)) is not None:
                 found.add(names)
 
-    def note_state(self, effects: SideEffects) -> None:
-        for identity in effects:
+    def note_state(self, places: Places) -> None:
+        """Calls build on each other's writes to these, so their readers need order too."""
+        for identity, _ in _entries_at(places):
             if (found := _writes.get(identity)) is not None:
                 found.is_state = True
+
+    def note_declared_state(self) -> None:
+        """No run shows what a stateful function writes to, so that is whatever its code assigns."""
+        assert self.recorded is not None
+        for identity, node in self.recorded.nodes.items():
+            names = {
+                name
+                for name, parts in node.held.items()
+                if _is_assigned(self.recorded, identity, name)
+                # In `env.counts[0] += 1` it is the list that changes, and not `env.counts`.
+                if name == kinds.ITEMS or not (parts and id(parts[0]) in self.recorded.nodes)
+            }
+            if names:
+                _writes[identity].add(frozenset(names))
+        for each in self._writes:
+            if kinds.is_a(each.value, structure.Array):  # No name shows a write by an operator.
+                each.add(frozenset())
+            each.is_state |= bool(each.names) or each.in_place
 
     def pin(self, entries: Iterable[Entry], changed_arrays: Iterable[int] = ()) -> None:
         assert self.recorded is not None
@@ -163,7 +223,7 @@ class Statics:
             for array in self.recorded.arrays()
             if id(array) in self._pinned_arrays and not is_written(array)
         ]
-        return _View(self.leaves, old, watched, self._restarted)
+        return _View(self, old, watched, self._restarted)
 
 
 _ALL = "[all]"
@@ -174,14 +234,17 @@ class _View:
 
     def __init__(
         self,
-        leaves: list[object],
+        statics: Statics,
         old: dict[int, Contents],
         saved: list[tuple[Array, Array]],
         restarted: set[Entry],
     ) -> None:
         self._saved, self._restarted = saved, restarted
         self._differing = self._differing_arrays()
-        self._live = Structure(leaves, without_written)
+        leaves, values = statics.leaves, statics.values
+        # A copy has the unnamed entries too, such as a log, and is outdated once one is replaced.
+        keeps_unnamed = None if old or self._differing else structure.keeps_nothing
+        self._live = Structure(leaves, without_written, reach_from(leaves, values), keeps_unnamed)
         self.leaves, self._copies = leaves, None
         self._originals: dict[int, Any] = {}
         given = {
@@ -193,7 +256,7 @@ class _View:
         def as_pinned(value: object, held: Contents) -> Contents | None:
             return structure.replaceable(value, held | old.get(id(value), {}))
 
-        wanted = Structure(leaves, as_pinned)
+        wanted = Structure(leaves, as_pinned, reach_from(leaves, values))
         changed = {i for i in old if i in wanted.nodes and wanted.nodes[i].kind.can_copy}
         chosen = changed | wanted.leading_to([*changed, *given], lambda node, name: True)
 
@@ -229,9 +292,31 @@ class _View:
     def end_run(self) -> None:
         """Note what the function wrote to, and pass its writes to copies on to the originals."""
         note_changes(self._live.changes())
-        for node, name, _, new in self._copies.changes() if self._copies else ():
+        for node, name, *parts in self._copies.changes() if self._copies else ():
             original = self._originals[id(node.value)]
             if (id(original), name) not in self._restarted:
-                parts = tuple(self._originals.get(id(part), part) for part in new)
-                node.kind.fill(original, {name: parts})
+                old, new = (
+                    [self._originals.get(id(part), part) for part in each] for each in parts
+                )
+                _repeat_change(Node(original, node.kind, {}), name, old, new)
                 note_changes([Change(Node(original, node.kind, {}), name, (), ())])
+
+
+def _repeat_change(node: Node, name: str, old: list[Any], new: list[Any]) -> None:
+    """Change only the items that the run changed in its copy. Others may have changed the rest."""
+    original = node.value
+    if name == kinds.ITEMS and kinds.is_a(original, dict):
+        before, after = (dict(zip(each[::2], each[1::2], strict=True)) for each in (old, new))
+        for key in before.keys() - after.keys():
+            original.pop(key, None)
+        for key, value in after.items():
+            if key not in before or before[key] is not value:
+                original[key] = value
+    elif (
+        name == kinds.ITEMS
+        and type(original) is list
+        and structure.same_parts(old, new[: len(old)])
+    ):
+        original += new[len(old) :]
+    else:
+        node.kind.fill(original, {name: tuple(new)})

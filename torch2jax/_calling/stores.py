@@ -1,6 +1,7 @@
 """Whether a call may have stored a view of an input in the objects that its function captures."""
 
 from collections.abc import Container, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,18 +20,26 @@ _MOST_OBJECTS = 2000
 class StoreWatch:
     """Make it before the call."""
 
-    def __init__(self, containers: list[object]) -> None:
+    def __init__(self, containers: list[Any]) -> None:
+        # To read all of a long log would make each step slower than the last.
+        self._logs = [(each, len(each)) for each in containers if _is_long_list(each)]
+        if self._logs:
+            containers = [each for each in containers if not _is_long_list(each)]
         self._containers, self._before = containers, _native.stamps(containers)
 
     def may_hold(self, storages: Container[int]) -> bool:
         """A count of calls or a log of losses does not, and so costs no copy of a weight."""
         now = _native.stamps(self._containers)
-        if now == self._before:
+        if now == self._before and not self._logs:
             return False
         differing = np.frombuffer(now, np.uint64) != np.frombuffer(self._before, np.uint64)
         changed = [self._containers[index] for index in np.flatnonzero(differing)]
-        found = _contents(changed)
+        found = _contents([*changed, *(log[length:] for log, length in self._logs)])
         return found is None or any(_may_reach(value, storages) for value in found)
+
+
+def _is_long_list(container: Any) -> bool:
+    return type(container) is list and len(container) > _MOST_OBJECTS
 
 
 def _contents(changed: Sequence[object]) -> list[object] | None:

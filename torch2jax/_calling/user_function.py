@@ -3,31 +3,49 @@
 import copy
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
+import jax
 import torch
 
 from torch2jax import _dtypes
+from torch2jax._calling import trees
 from torch2jax._calling.caller import Caller
 from torch2jax._calling.results import Expected, check_crosses, mismatch
 from torch2jax._calling.stores import StoreWatch
 from torch2jax._calling.target import Args, Arguments, Kwargs, NeedsTrial
 from torch2jax._errors import BridgeError, OutgrownError, TryAgain
-from torch2jax._objects.backup import Backup, SideEffects
+from torch2jax._objects.captured_use import CapturedUse, WatchedRun
+from torch2jax._objects.examination import Examination
+from torch2jax._objects.structure import Structure
+from torch2jax._objects.write_log import WriteLog
 from torch2jax._options import Options
+from torch2jax._programs.attempt import Attempt
 from torch2jax._programs.program import CapturedState, Indices, Program, Run, Spec, Tensors
-from torch2jax._programs.records import FunctionTraits
+from torch2jax._programs.records import FunctionTraits, Strategy
 from torch2jax._programs.written_state import State
 from torch2jax._torch import randomness, read_only, thread_state, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.late_checks import LateChecks
 from torch2jax._torch.row_draws import RowDraws, noting_layouts
 from torch2jax._torch.tensors import differs, has_memory, unwrap
-from torch2jax._torch.transform_watch import TransformWatch
+from torch2jax._torch.transform_watch import StrategyCannotWork, TransformWatch
 
 T = TypeVar("T")
 # Takes the operands as the user's code gets them, and the operands that those may be copies of.
 Step = Callable[[list[torch.Tensor], Tensors, Run], T]
+Study = Callable[[Run, Tensors], None]  # It makes extra runs on plain copies of the operands.
+
+_STATEFUL_REPEAT = (
+    "is stateful, so it runs exactly once for each call, but this derivative would run it again. "
+    "That is so for a second derivative, a second call of a pullback, and a graph that did not fit "
+    "the tape. Take one first derivative, raise set_tape_limit, or apply jax.lax.stop_gradient."
+)
+_REPEAT_SEES_STATE = (
+    "changes a module that it captures, and reads that in its next call. This derivative has to "
+    "run it again, so the gradient would be that of another function. Keep that state in "
+    "wrap_module, or pass it in and return it."
+)
 
 
 class UserFunction(Program):
@@ -113,8 +131,8 @@ class UserFunction(Program):
     def end_tracing(self) -> None:
         self.caller.statics.end_tracing()
 
-    def note_side_effects(self, effects: SideEffects) -> None:
-        self.caller.statics.note(effects)
+    def note_captured_use(self, use: CapturedUse) -> None:
+        self.caller.statics.note(use)
 
     def watch_captured(self) -> Callable[[Container[int]], bool]:
         return StoreWatch(self._containers).may_hold
@@ -146,19 +164,53 @@ class UserFunction(Program):
     def call_user_code(
         self, step: Step[T], run: Run, tensors: Tensors, key: torch.Tensor | None = None
     ) -> T:
+        """Call it for the user, and note what it writes to in the objects that it captures."""
+        attempt, use = run.attempt, self.traits.captured_use
+        observed = attempt.observed
+        if observed.must_not_run:
+            raise BridgeError(_STATEFUL_REPEAT if self.options.stateful else _REPEAT_SEES_STATE)
+        is_pure = self.captured.is_transformed or attempt.plan.is_retry
+        if self.traits.may_keep_state and is_pure and not (use and use.is_examined):
+            self._study_and_retry(run, tensors, "may keep state", self._examine)
+        if use is None:
+            return self._call_watched(step, run, tensors, key)
+        if run.vmapped and not use.is_repeatable:
+            raise StrategyCannotWork(
+                "gives another result on each call, as a generator that is seeded from entropy "
+                "does, which would give all rows one draw"
+            )
+        if not use.places:
+            return self.call_unwatched(step, run, tensors, key)
+        observed.writes = observed.writes or WriteLog.expecting(use.places)
+        try:
+            return self.call_unwatched(step, run, tensors, key)
+        finally:
+            observed.writes.seal()
+
+    def _call_watched(
+        self, step: Step[T], run: Run, tensors: Tensors, key: torch.Tensor | None
+    ) -> T:
+        observed = run.attempt.observed
+        if observed.watched is None:
+            observed.watched = WatchedRun(self.caller.captured())
+            observed.writes = observed.watched.log
+            observed.hooks.before_compiled_code = observed.watched.watch.stop
+            if self.captured.is_transformed and not run.vmapped:
+                observed.first_operands = _plain_copies(tensors)
+        return observed.watched.run(tensors, lambda: self.call_unwatched(step, run, tensors, key))
+
+    def rule_out_state(self, attempt: Attempt) -> None:
+        """After a first run that no trace came before. Its results stand, unless this raises."""
+        operands, attempt.observed.first_operands = attempt.observed.first_operands, None
+        if operands is None:  # It had rows. The loop that follows has single ones to study it on.
+            raise TryAgain("may keep state")
+        self._in_plain_torch(attempt, operands, self._examine)
+
+    def call_unwatched(
+        self, step: Step[T], run: Run, tensors: Tensors, key: torch.Tensor | None = None
+    ) -> T:
         """The one place where the user's code is called, but for the native path."""
-        attempt, effects = run.attempt, self.traits.side_effects
-        if attempt.observed.would_see_later_state:
-            raise BridgeError(
-                "changes an object that it captures, and reads that in its next call. This "
-                "derivative has to run it again, so the gradient would be that of another "
-                "function. Keep that state in wrap_module, or pass it in and return it."
-            )
-        attempt.observed.ran_vmapped |= bool(run.vmapped)
-        if attempt.observed.backup is None and effects != {}:
-            attempt.observed.backup = (
-                self.caller.back_up() if effects is None else Backup.of(effects)
-            )
+        attempt = run.attempt
         arguments = self.as_arguments(tensors, attempt.plan.first_run or attempt.plan.seeks_writes)
         if self.options.autocast is not None:
             _set_autocast(self.options.autocast, attempt.device)
@@ -175,33 +227,60 @@ class UserFunction(Program):
             else:
                 result = _watched(step, arguments, tensors, run)
         except NeedsTrial as need:
-            if run.vmapped:  # The loop that follows has single rows to try it on.
-                raise BridgeError(str(need)) from None
-            thread_state.protected((), functools.partial(self._try, need, tensors, run))
-            raise TryAgain(str(need)) from None
+            self._study_and_retry(run, tensors, str(need), functools.partial(self._try, need))
         thread_state.reset_modes()
         return result
 
-    def _try(self, need: NeedsTrial, tensors: Tensors, run: Run, undo: thread_state.Undo) -> None:
-        """Run a module's trial in plain torch, whatever transformation its call is under."""
-        device, count = run.attempt.device, self.weights
-        thread_state.make_neutral(undo)
-        device.prepare_thread(self.traits.needs_default_device)
-        randomness.Draws(device, self.traits.generators, seeded=True).install(undo)
-        plain = [
-            unwrap(x).detach().to(self.widened.get(i, x.dtype), copy=True)
-            for i, x in enumerate(tensors)
-        ]
+    def _study_and_retry(self, run: Run, tensors: Tensors, reason: str, study: Study) -> NoReturn:
+        if run.vmapped:  # The loop that follows has single rows to study it on.
+            raise BridgeError(reason) from None
+        self._in_plain_torch(run.attempt, _plain_copies(tensors), study)
+        raise TryAgain(reason) from None
 
+    def _in_plain_torch(self, attempt: Attempt, tensors: Tensors, study: Study) -> None:
+        """`study` may call the function, whatever transformation its own call is under."""
+
+        def body(undo: thread_state.Undo) -> None:
+            thread_state.make_neutral(undo)
+            attempt.device.prepare_thread(self.traits.needs_default_device)
+            randomness.Draws(attempt.device, self.traits.generators, seeded=True).install(undo)
+            study(Run(attempt, Strategy()), tensors)
+
+        thread_state.protected((), body)
+
+    def _try(self, need: NeedsTrial, run: Run, tensors: Tensors) -> None:
         # The module may keep this, so it must not lead back to the module.
-        build = self.caller.argument_builder()
+        build, device = self.caller.argument_builder(), run.attempt.device
         autocast, needs_grad = self.options.autocast, self.traits.needs_grad_inputs
 
         def prepare(varied: Tensors) -> tuple[Args, Kwargs]:
             _set_autocast(autocast, device)
             return build(with_grad(varied) if needs_grad else varied)
 
-        need.trial(plain[:count], Arguments(plain[count:], prepare))
+        wide = [x.to(self.widened.get(index, x.dtype)) for index, x in enumerate(tensors)]
+        need.trial(wide[: self.weights], Arguments(wide[self.weights :], prepare))
+
+    def _examine(self, run: Run, tensors: Tensors) -> None:
+        def step(arguments: list[torch.Tensor], given: Tensors, run: Run) -> list[object]:
+            return copied_leaves(self.call_with_weights(arguments, given, run)[0])
+
+        run.attempt.observed.captured_use = self.examination(step, run, tensors, []).run()
+
+    def examination(
+        self,
+        step: Step[Sequence[object]],
+        run: Run,
+        tensors: Tensors,
+        key: list[int],
+        own_values: Structure | None = None,
+    ) -> Examination:
+        """Extra runs of `step`, which gives `copied_leaves`, each from the words of this `key`."""
+
+        def call(tensors: Tensors) -> Sequence[object]:
+            randomness.current().seed(key)
+            return self.call_unwatched(step, run, tensors)
+
+        return Examination(self.caller.captured(), call, tensors, self.weights, own_values)
 
     def cloned_inputs(self) -> frozenset[int]:
         """The operands that the user's code gets writable copies of."""
@@ -363,6 +442,19 @@ def _set_autocast(dtype: torch.dtype | None, device: Device) -> None:
         torch.set_autocast_cache_enabled(False)
         torch.set_autocast_dtype(kind, dtype)
         torch.set_autocast_enabled(kind, True)
+
+
+def _plain_copies(tensors: Tensors) -> list[torch.Tensor]:
+    with torch_private.outside_transforms():
+        return [unwrap(tensor).detach().clone() for tensor in tensors]
+
+
+def copied_leaves(result: object) -> list[object]:
+    leaves = jax.tree.leaves(trees.open_results(result))
+    return [
+        leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.copy(leaf)
+        for leaf in leaves
+    ]
 
 
 def with_grad(tensors: Tensors) -> list[torch.Tensor]:

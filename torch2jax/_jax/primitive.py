@@ -21,6 +21,7 @@ from torch2jax._jax import (
     sharding,
 )
 from torch2jax._jax.sharding import Arrays, Operands
+from torch2jax._programs import checkpoints
 from torch2jax._programs.batching import Batched, Shared, batched_by_user
 from torch2jax._programs.derivatives import Pushforward, Skipped, Taped
 from torch2jax._programs.program import Indices, Program, pick, replaced
@@ -148,6 +149,11 @@ def _transpose_declared(
             )
     if not (wrt and of):
         return [None] * len(operands)
+    if program.function.options.stateful:
+        raise NotImplementedError(
+            f"{program.function.name}: is stateful, so it runs exactly once for each call, but to "
+            "transpose it as a linear operator would run it again."
+        )
     if not jax_private.is_eager():  # Otherwise the transpose is about to run, with its own test.
         linearity.refuse_nonlinear(program, operands, wrt, of)
     linear = program.derive(DeclaredLinear, wrt, of)
@@ -190,10 +196,12 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | No
     program: Program = equation.params["program"]
     live: Indices = tuple(index for index, is_used in enumerate(used) if is_used)
     if not live and not equation.effects:
+        checkpoints.note_dropped(program)
         return [False] * len(equation.invars), None
     outputs = equation.outvars
     if live and all(program.outputs[index].is_token for index in live) and not program.is_ordered:
         if not program.skipped:
+            checkpoints.note_dropped(program)
             program, outputs = program.derive(Skipped, live), pick(outputs, live)
     else:
         while outputs and program.outputs[-1].is_token and not used[len(outputs) - 1]:
@@ -223,16 +231,21 @@ def _split_for_checkpoint(
     yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
     pairs = zip(equation.invars, staged, strict=True)
     residuals = [var for var, is_staged in pairs if isinstance(var, core.Var) and not is_staged]
-    if any(unknown):
-        return None, equation, yes, yes, residuals
     program: Program = equation.params["program"]
     verdict = policy(call_p, *(var.aval for var in equation.invars), **equation.params)
-    has_memory = program.is_ordered and program.function.captured.has_memory
-    if program.seen_to_draw or has_memory or verdict in (True, Saveable):
-        return equation, None, no, no, []
-    if program.may_draw:
-        equation = equation.replace(params={"program": program.derive(Shared)})
-    return equation, equation, no, yes, residuals
+    if checkpoints.must_be_saved(program) or verdict in (True, Saveable):
+        return (
+            (None, equation, yes, yes, residuals) if any(unknown) else (equation, None, no, no, [])
+        )
+    if program.may_draw and not any(unknown):  # Tracing did not run it, so it must not draw.
+        program = program.derive(Shared)
+    first, again = (
+        equation.replace(params={"program": checkpoints.as_run(program, is_recompute)})
+        for is_recompute in (False, True)
+    )
+    if any(unknown):
+        return None, again, yes, yes, residuals
+    return first, again, no, yes, residuals
 
 
 ad.primitive_jvps[call_p] = _jvp

@@ -1,5 +1,7 @@
 """The values of the tensors and NumPy arrays inside a user's objects."""
 
+import ctypes
+import mmap
 from collections.abc import Hashable
 
 import numpy as np
@@ -17,13 +19,15 @@ def is_readable(array: Array) -> bool:
 
 
 def can_change(array: Array) -> bool:
-    return is_readable(array) and (not isinstance(array, np.ndarray) or array.flags.writeable)
+    if isinstance(array, np.ndarray):
+        return is_readable(array) and array.flags.writeable and not _is_in_a_file(array)
+    return is_readable(array)
 
 
 def checksum(array: Array) -> Hashable:
     """Equal for equal values. All of them are read."""
     if isinstance(array, np.ndarray):
-        flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8) if is_readable(array) else b""
+        flat = _bytes_of(array) if is_readable(array) and not _is_in_a_file(array) else b""
         return array.shape, array.dtype.str, _native.checksum(memoryview(flat))  # type: ignore[arg-type]
     with torch_private.plain_tensors():
         if array.is_nested:
@@ -42,6 +46,22 @@ def checksum(array: Array) -> Hashable:
         if not is_readable(array):
             return tuple(map(checksum, torch_private.parts_of(array)))
         return tuple(array.shape), str(array.dtype), torch_private.checksum(array)
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    """A view whose elements overlap, such as sliding windows, is not expanded."""
+    start, end = np.lib.array_utils.byte_bounds(array)
+    if end - start < array.nbytes:
+        return np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.uint8)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _is_in_a_file(array: np.ndarray) -> bool:
+    """It may be larger than memory, and other processes may write to it."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(base, mmap.mmap)
 
 
 def copy_of(array: Array) -> Array:

@@ -79,8 +79,9 @@ def comparable(value: object, held: Contents) -> Contents:
 
 
 def _without_class_data(value: object, held: Contents) -> Contents:
-    """A class's attributes are entries of their own too, which a `Reach` can leave out."""
-    return {name: parts for name, parts in comparable(value, held).items() if name != CLASS_DATA}
+    """A class's members are entries of their own too, which a `Reach` can leave out."""
+    listings = (CLASS_DATA, ITEMS) if kinds.is_a(value, type) else ()
+    return {name: parts for name, parts in comparable(value, held).items() if name not in listings}
 
 
 def digest(roots: Sequence[object], names: Mapping[int, Hashable]) -> str:

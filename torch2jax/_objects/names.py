@@ -3,7 +3,7 @@
 import dis
 import functools
 import types
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # These add to a collection, and tell the caller nothing of what is in it.
 _ADDING_METHODS = frozenset({"append", "appendleft", "extend"})
@@ -42,6 +42,13 @@ def names_in(code: types.CodeType) -> Names:
     read = {s.argval for s in named if _start(s) not in blind or s.argval in _ADDING_METHODS}
     written = {step.argval for step in named if _start(step) in changing}
 
+    # A constant key counts as a name too: `stats["calls"] += 1` does not read "calls".
+    items = [step.positions for step in steps if step.opname == "STORE_SUBSCR"]
+    for step in steps:
+        if step.opname == "LOAD_CONST" and isinstance(step.argval, str):
+            is_target = any(_encloses(item, step.positions) for item in items)
+            (written if is_target else read).add(step.argval)
+
     assigned = {step.argval for step in named if step.opname == "STORE_DEREF"}
 
     found = [attributes, variables, set(_strings(code.co_consts)), read, written, assigned]
@@ -55,6 +62,17 @@ def names_in(code: types.CodeType) -> Names:
 def _start(step: dis.Instruction) -> tuple[int | None, int] | None:
     place = step.positions
     return None if place is None or place.col_offset is None else (place.lineno, place.col_offset)
+
+
+def _encloses(outer: Any, inner: Any) -> bool:
+    if None in (*outer, *inner):
+        return False
+    begins_before = (outer.lineno, outer.col_offset) <= (inner.lineno, inner.col_offset)
+    ends_after = (outer.end_lineno, outer.end_col_offset) >= (
+        inner.end_lineno,
+        inner.end_col_offset,
+    )
+    return begins_before and ends_after
 
 
 def _strings(constants: tuple[object, ...] | frozenset[object]) -> list[str]:

@@ -39,6 +39,8 @@ _MODULE_NAMES = frozenset({"forward", "training", "_compiled_call_impl"})
 class Reach:
     """The names that one walk has come upon. Pass a new one to each `Structure`."""
 
+    cell_names: dict[int, str] = {}  # noqa: RUF012  For the id of a closure's cell, its variable.
+
     def __init__(
         self, entry_names: Iterable[str] = (), whole: Container[int] = (), for_reading: bool = False
     ) -> None:
@@ -51,7 +53,7 @@ class Reach:
         self.named |= set(torch_private.MODULE_TABLES)
         self.read = set(self.named)
         self.written: set[str] = set()
-        self.cell_names: dict[int, str] = {}  # For the id of a closure's cell, its variable.
+        self.cell_names = {}
         self._whole, self._for_reading = whole, for_reading
         self._strings: set[str] = set()
         self._affixes: tuple[str, ...] = ()  # The constant parts of names such as f"layer{i}".
@@ -63,18 +65,23 @@ class Reach:
     def follows(self, holder: object, name: str, parts: Sequence[object]) -> bool:
         """Whether the code that has been met so far can reach this entry of `holder`."""
         kind = type(holder)
-        if kind is types.CellType:
-            name = self.cell_names.get(id(holder), "")
-        elif name.startswith((kinds.GLOBAL, kinds.METHOD)):
-            name = name.partition(" ")[2]
-            if kind is not types.FunctionType and not (_is_special(name) or self._is_named(name)):
+        if name.startswith((kinds.GLOBAL, kinds.METHOD)):
+            member = name.partition(" ")[2]
+            if not (kind is types.FunctionType or _is_special(member) or self._is_named(member)):
                 return False
-        elif name[0] == "[" or not self._is_filtered.get(kind) or id(holder) in self._whole:
-            return True
-        elif not self._is_named(name):
+        elif kind is not types.CellType:
+            if name[0] == "[" or not self._is_filtered.get(kind) or id(holder) in self._whole:
+                return True
+            if not self._is_named(name):
+                return False
+        return not (self._for_reading and self.is_only_written(holder, name, parts))
+
+    def is_only_written(self, holder: object, name: str, parts: Sequence[object]) -> bool:
+        """Whether the entry is a collection that the code adds to and never reads, as a log is."""
+        if type(parts[0]) not in _COLLECTIONS:
             return False
-        is_only_written = name in self.written and name not in self.read
-        return not (self._for_reading and is_only_written and type(parts[0]) in _COLLECTIONS)
+        name = self.cell_names.get(id(holder)) or name.removeprefix(kinds.GLOBAL)
+        return name in self.written and name not in self.read
 
     def _is_named(self, name: str) -> bool:
         if self._names_everything or name in self.named:

@@ -262,8 +262,21 @@ class Structure:
             if found_in not in self._places:
                 self._places[found_in] = {id(p): i for i, p in reversed([*enumerate(parts)])}
             steps.append(step(holder.value, name, parts, self._places[found_in][identity]))
+            if self.reach and identity in self.reach.cell_names:
+                steps[-1] = f".{self.reach.cell_names[identity]}"
             identity = found_in[0]
         return "".join(reversed(steps))
+
+    def nearest_name(self, identity: int) -> str:
+        """The attribute or the variable that holds an object, or holds the collection with it."""
+        while True:
+            if self.reach and identity in self.reach.cell_names:
+                return self.reach.cell_names[identity]
+            if (found_in := self._found_in[identity]) is None:
+                return ""
+            identity, name = found_in
+            if not name.startswith("[") or name.startswith(kinds.GLOBAL):
+                return name.removeprefix(kinds.GLOBAL)
 
     def copies(self, chosen: Container[int], given: Mapping[int, object]) -> dict[int, Any]:
         """As `copies_of`, for the `chosen` nodes. A function's copy shares its globals."""
@@ -336,6 +349,10 @@ def undo(changes: Iterable[Change]) -> None:
         node.kind.fill(node.value, {name: old})
 
 
+def keeps_nothing(value: object) -> bool:
+    return False
+
+
 def is_scalar(value: object) -> bool:
     return value is None or kinds.is_a(value, SCALARS)
 
@@ -368,7 +385,8 @@ def _may_gain(node: Node) -> bool:
 def step(holder: object, name: str, parts: Sequence[object], place: int) -> str:
     """What the part at `place` adds to the path of its holder. No two parts add the same."""
     if name != ITEMS:
-        return f".{name.removeprefix(kinds.GLOBAL)}" if name != kinds.CAPTURED else ""
+        is_named = name.startswith(kinds.GLOBAL) or not name.startswith("[")
+        return f".{name.removeprefix(kinds.GLOBAL)}" if is_named else ""
     if not kinds.is_a(holder, dict):
         return f"[{place}]"
     index, key = place // 2, parts[place // 2 * 2]

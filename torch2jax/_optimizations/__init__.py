@@ -1,5 +1,7 @@
 """Speed that can be switched off. Nothing below this folder imports it: it plugs itself in here."""
 
+import functools
+
 from torch2jax import _settings
 from torch2jax._optimizations import (
     hessian_products,
@@ -13,6 +15,7 @@ from torch2jax._runtime.runner import OPTIMIZATIONS
 from torch2jax._runtime.strategies import STAND_INS
 
 
+@functools.cache  # The package may be imported or reloaded again.
 def install() -> None:
     for optimization in (shared_inputs, in_place_gradients, skipped_products):
         if optimization.__name__.rpartition(".")[2] not in _settings.DISABLED:

@@ -24,7 +24,7 @@ def strategy_for(program: Program) -> Strategy | None:
     """One to try before `torch.func.vjp`, for a program that would otherwise use that."""
     if not isinstance(program, Taped | Pullback) or program.rows or program.higher_order:
         return None
-    if program.function.traits.side_effects:
+    if program.function.traits.writes_to_captured:
         return None
     history = program.history
     return _PLAIN if history.has_run and not history.last_strategy.autograd else None

@@ -125,7 +125,9 @@ class _Forward(Plugin):
         self._large = tuple(in_xlas_memory) if plan.may_tape else ()
         self._shared: set[int] = set()
         # If an older torch cannot follow an operand, the backward runs the function again.
-        may_share = torch_private.CAN_MOVE_STORAGE or not self._program.function.traits.side_effects
+        may_share = (
+            torch_private.CAN_MOVE_STORAGE or not self._program.function.traits.writes_to_captured
+        )
         if may_share and not (plan.first_run or plan.seeks_writes):
             self._shared = (usual.counts.keys() - usual.always_copied) & {*self._large}
         self.shared_bytes = sum(in_xlas_memory[index].nbytes for index in self._shared)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import Node
 
-from torch2jax._objects.backup import Backup, SideEffects
+from torch2jax._objects.captured_use import CapturedUse, WatchedRun
+from torch2jax._objects.write_log import WriteLog
 from torch2jax._programs.records import Strategy
 from torch2jax._torch.devices import Device
 from torch2jax._torch.patches import Hooks
@@ -27,7 +28,8 @@ class Plan:
     # After torch has refused a write, the function gets copies that show what it writes to.
     seeks_writes: bool = False
     sees_values: bool = True  # Whether it runs on real tensors, and not on fake ones.
-    finds_shapes: bool = False  # Whether it runs while JAX traces.
+    finds_shapes: bool = False  # Whether it is an extra run, made while JAX traces.
+    is_retry: bool = False  # Whether an earlier attempt may have run the function for this call.
     # Whether `torch.vmap` must give each row a draw of its own, although there is no key.
     rows_draw_without_key: bool = False
     # Whether a gradient is differentiated. Unlike `Program.higher_order`, this is false in plain
@@ -58,11 +60,12 @@ class Observed:
     # What the forward gave whose token a backward has just read, if the tape remembers that.
     first_results: Any = None
 
-    backup: Backup | None = None
-    side_effects: SideEffects | None = None
-    is_repeat = would_see_later_state = ran_vmapped = False
-    backward_writes: Any = None
-    has_read_entropy: Callable[[], bool] = bool
+    # Whether this backward follows a forward whose state a repeat would read.
+    must_not_run = False
+    watched: WatchedRun | None = None  # Set where nothing was known yet of what it captures.
+    first_operands: Sequence[torch.Tensor] | None = None  # Copies, to examine the function on.
+    writes: WriteLog | None = None  # What it wrote there that can be taken back.
+    captured_use: CapturedUse | None = None  # What an examination has found.
 
     def __init__(self) -> None:
         self.hooks = Hooks()

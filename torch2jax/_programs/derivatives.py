@@ -45,7 +45,7 @@ class Taped(Derived):
         if run.held is not None:
             return [*self.inner(run, tensors), tape.blank_token(run) + repeated_effects.RAN]
         # A taped derivative is a repeat, whose effects are taken back from under its graph.
-        is_taken_back = self.passes and self.function.traits.side_effects
+        is_taken_back = self.passes and self.function.traits.writes_to_captured
         if is_taken_back or not (run.attempt.plan.may_tape and self.tape.has_room(run)):
             outputs = self.inner(run, tensors)
             return [*outputs, self.tape.note_forward(run, outputs)]
@@ -95,15 +95,8 @@ class Linear(Derived):
 
     def record(self, run: Run, primals: Tensors, wrt: Indices = ()) -> Graph:
         """Run the forward again. It must then give what it gave when its token was made."""
-        attempt, effects = run.attempt, self.function.traits.side_effects
-        if effects and not self.inner.passes:
-            writes = attempt.observed.backward_writes or repeated_effects.BackwardWrites()
-            attempt.observed.backward_writes = writes
-            writes.pause()
-            graph = stored_tensors.record(run, self.inner, primals, wrt or self.wrt)
-            writes.watch(effects)
-        else:
-            graph = stored_tensors.record(run, self.inner, primals, wrt or self.wrt)
+        attempt = run.attempt
+        graph = stored_tensors.record(run, self.inner, primals, wrt or self.wrt)
         if run.held is None and attempt.observed.first_results is not None:
             is_exact = not self.higher_order  # Else other kernels run, which round in other ways.
             attempt.observed.first_results.verify(run, self.inner.outputs, graph.outputs, is_exact)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
-from torch2jax._objects.backup import SideEffects
+from torch2jax._objects.captured_use import CapturedUse
 from torch2jax._options import Options
 from torch2jax._programs.attempt import Attempt
 from torch2jax._programs.records import FunctionTraits, ProgramHistory, Strategy
@@ -63,6 +63,8 @@ class CapturedState(NamedTuple):
     needs_order: bool = False
     is_updated: bool = False  # Whether its own writes there are more than notes.
     has_memory: bool = False  # Whether its own writes change its next result.
+    # Whether JAX may drop or repeat its calls, as it may all but an eager one.
+    is_transformed: bool = False
 
 
 class RootFunction(Protocol):
@@ -87,8 +89,11 @@ class RootFunction(Protocol):
     def end_tracing(self) -> None:
         """A program of it is being lowered."""
 
-    def note_side_effects(self, effects: SideEffects) -> None:
-        """A run has changed these among the objects that it captures."""
+    def note_captured_use(self, use: CapturedUse) -> None:
+        """Runs have shown what it does with the objects that it captures."""
+
+    def rule_out_state(self, attempt: Attempt) -> None:
+        """Raise if more runs show that it keeps state, as the attempt's watched run suggests."""
 
     def watch_captured(self) -> Callable[[Container[int]], bool]:
         """A question for later: whether what it captures may have got one of these storages."""
@@ -115,7 +120,8 @@ class Program:
     needs_autograd = False  # Whether `torch.func.vjp` cannot record its graph.
     can_push_by_pulls = False  # Whether it is forward mode of the first order.
     is_plain = False  # Whether it only calls the user's function, once.
-    finds_shapes = False  # Whether it runs while JAX traces, outside XLA.
+    finds_shapes = False  # Whether it runs outside XLA, to find the function's outputs.
+    is_retry = False  # Whether it makes a call again that has already run once.
     leaves_no_trace = False  # Whether what it changes in captured objects is taken back.
     sees_values = True  # Whether it runs on real tensors.
 

@@ -7,7 +7,7 @@ call the failed attempts that would teach the same again.
 import dataclasses
 from typing import Any, NamedTuple
 
-from torch2jax._objects.backup import SideEffects
+from torch2jax._objects.captured_use import CapturedUse
 from torch2jax._torch.randomness import KnownGenerators, Layouts
 
 
@@ -42,8 +42,10 @@ class FunctionTraits:
     written_inputs: frozenset[int] = frozenset()
     kept_inputs: frozenset[int] = frozenset()
     written_constants: frozenset[str] = frozenset()  # The same for a module's tensors in torch.
-    # What it changes among the objects that it captures. None until it has run.
-    side_effects: SideEffects | None = dataclasses.field(default=None, compare=False)
+    # What it does with the objects that it captures. None until a run has been watched to its end.
+    captured_use: CapturedUse | None = dataclasses.field(default=None, compare=False)
+    # Whether a watched run gave reason to examine it, before anything may drop or repeat a call.
+    may_keep_state: bool = dataclasses.field(default=False, compare=False)
     # A module writes to this one: the last revision of its `EarlierCalls` that it was tried after.
     tried_after: int = dataclasses.field(default=0, compare=False)
     needs_default_device: bool = False  # Whether it makes tensors without naming their device.
@@ -63,6 +65,11 @@ class FunctionTraits:
     why_autograd: str = ""
     # Counts the times that a call has taught something, here or in a program's history.
     revision: int = dataclasses.field(default=0, compare=False)
+
+    @property
+    def writes_to_captured(self) -> bool:
+        """Whether a run has been seen to leave something that a repeat would have to take back."""
+        return bool(self.captured_use and self.captured_use.places)
 
 
 @dataclasses.dataclass

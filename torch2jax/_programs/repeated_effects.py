@@ -1,16 +1,13 @@
-"""Takes back what a backward's repeat of the forward does to the objects that are captured.
+"""Tells a backward that repeats its forward from one whose forward JAX has dropped.
 
-The forward has already updated them, and a backward that finds its graph on the tape would not do
-so again. They are put back only once the backward is over: the graph may have saved a captured
-buffer that the repeat has just filled.
+A repeat's writes to captured modules are taken back, since the forward has made them already. That
+is done only once the backward is over: the graph may have saved a buffer that the repeat filled.
 """
 
 import weakref
 
 import torch
 
-from torch2jax._objects import backup
-from torch2jax._objects.backup import Backup, SideEffects
 from torch2jax._programs.attempt import Attempt
 from torch2jax._programs.program import Program, RootFunction, Tensors
 
@@ -22,22 +19,6 @@ RAN = -(2**31)
 gave_tokens: weakref.WeakSet[RootFunction] = weakref.WeakSet()
 
 
-class BackwardWrites:
-    """What changes outside the forwards of an attempt, by a custom backward or a hook."""
-
-    def __init__(self) -> None:
-        self.found: SideEffects = {}
-        self._since_forward: Backup | None = None
-
-    def watch(self, effects: SideEffects) -> None:
-        self._since_forward = Backup.of(effects)
-
-    def pause(self) -> None:
-        since_forward, self._since_forward = self._since_forward, None
-        if since_forward:
-            self.found = backup.merged(self.found, since_forward.keep())
-
-
 def follows_a_forward(program: Program, attempt: Attempt, inputs: Tensors) -> bool:
     """Whether the function had run before this derivative. If not, its effects must stay."""
     if attempt.observed.first_results is not None:
@@ -46,11 +27,3 @@ def follows_a_forward(program: Program, attempt: Attempt, inputs: Tensors) -> bo
         return False
     pairs = zip(program.inputs, inputs, strict=True)
     return bool(torch.stack([x[..., 0].any() for spec, x in pairs if spec.is_token]).any())
-
-
-def take_back(before: Backup, writes: BackwardWrites | None) -> SideEffects:
-    """Restore all but what the backward wrote, and say what had changed."""
-    after = Backup.of(writes.found if writes else {})
-    changed = before.restore()
-    after.restore()
-    return changed

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from torch2jax._errors import BridgeError
+from torch2jax._objects.captured_use import CapturedUse
+from torch2jax._programs.attempt import Attempt
 from torch2jax._programs.program import Nodes, Run, Spec, Tensors
+from torch2jax._programs.records import FunctionTraits
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory, unwrap
 
@@ -27,12 +30,21 @@ ADVICE = (
 )
 
 
+def captured_use(traits: FunctionTraits, attempt: Attempt) -> CapturedUse | None:
+    """Also in the first run, from which the function's `traits` have yet to learn."""
+    watched = attempt.observed.watched
+    return traits.captured_use or (watched.use() if watched else None)
+
+
 class FirstResults:
     """A few numbers for each differentiable result of a forward. Make it outside transforms."""
 
-    __slots__ = ("_circumstances", "_summaries")
+    __slots__ = ("_circumstances", "_summaries", "_use", "_version")
 
-    def __init__(self, run: Run, specs: Sequence[Spec], outputs: Tensors) -> None:
+    def __init__(
+        self, run: Run, specs: Sequence[Spec], outputs: Tensors, use: CapturedUse | None
+    ) -> None:
+        self._use, self._version = use, use and use.version()
         self._circumstances = run.attempt.device.ordinal, run.vmapped, run.rows
         self._summaries = [
             _summary(unwrap(y) if run.vmapped else y, run) if spec.differentiable else ()
@@ -44,6 +56,11 @@ class FirstResults:
         return self._circumstances == (run.attempt.device.ordinal, run.vmapped, run.rows)
 
     def verify(self, run: Run, specs: Sequence[Spec], outputs: Tensors, is_exact: bool) -> None:
+        if self._use and self._use.version() != self._version:
+            raise BridgeError(
+                "reads a tensor that was changed in place before its backward had to run it again, "
+                f"{ADVICE}"
+            )
         # To read the numbers would make the host wait, which forward mode need not do each time.
         if run.attempt.device.reads_are_costly and not (is_exact or run.attempt.plan.first_run):
             return

@@ -1,11 +1,12 @@
-"""Refuses a derivative that would pass from one call to another through a captured object.
+"""Refuses a derivative that would pass from one call to another through a captured module.
 
-A multistep scheduler keeps one step's output, and reads it in the next. JAX sees two unrelated
+A recurrent cell may keep its hidden state, and read it in the next call. JAX sees two unrelated
 calls, so it would drop that term of the gradient. A tensor that is only stored, as a hook stores
 features, does no harm. Nor does one whose call has had its backward: that was another derivative.
 """
 
 import weakref
+from collections.abc import Hashable
 
 import torch
 
@@ -18,7 +19,7 @@ from torch2jax._torch.tensors import unwrap
 
 # For an entry of a captured object: the tensors that a differentiated call has left in it. That
 # call's graph has the same list in `Graph.stored`, which its backward empties.
-_pending: dict[tuple[int, str], list[weakref.ref[torch.Tensor]]] = {}
+_pending: dict[Hashable, list[weakref.ref[torch.Tensor]]] = {}
 
 
 def record(run: Run, forward: Body, inputs: Tensors, wrt: Indices) -> Graph:
@@ -29,8 +30,9 @@ def record(run: Run, forward: Body, inputs: Tensors, wrt: Indices) -> Graph:
         graph = _record_beside(earlier, run, forward, inputs, wrt)
     else:
         graph = Graph(run, forward, inputs, wrt)
-    if backup := run.attempt.observed.backup:
-        stored = {entry: [*map(weakref.ref, found)] for entry, found in backup.tracked().items()}
+    if writes := run.attempt.observed.writes:
+        left = writes.with_gradients().items()
+        stored = {entry: [*map(weakref.ref, found)] for entry, found in left}
         graph.stored = list(stored.values())
         _pending.update(stored)
     return graph

@@ -20,7 +20,13 @@ import torch
 from torch2jax._programs import audit
 from torch2jax._programs.graph import Graph
 from torch2jax._programs.program import Indices, Program, Run, Tensors
-from torch2jax._programs.repeats import FirstResults, SavedConstants, Versions, are_current
+from torch2jax._programs.repeats import (
+    FirstResults,
+    SavedConstants,
+    Versions,
+    are_current,
+    captured_use,
+)
 from torch2jax._torch import torch_private
 from torch2jax._torch.devices import Device, device_for
 from torch2jax._torch.tensors import unwrap
@@ -150,7 +156,9 @@ class Tape:
         self._last_serial = 0
         # JAX does not say when it drops a pullback, so a tape stays shallow until a backward asks
         # for a graph further back.
-        self._depth = 2
+        # A stateful function cannot run again in place of a graph that was dropped.
+        self._depth = MAX_ENTRIES if program.function.options.stateful else 2
+        self._traits = program.function.traits
         # Measuring is slow, so graphs with equally many nodes are taken to be equally large.
         self._sizes: dict[int, int] = {}
         self._last_size = 0
@@ -201,7 +209,8 @@ class Tape:
         device = run.attempt.device
         self._last_serial = serial = serial or next(self._counter) % _SERIALS + 1
         device.note_token(serial)
-        self._results[serial] = FirstResults(run, self._specs, outputs)
+        use = captured_use(self._traits, run.attempt)
+        self._results[serial] = FirstResults(run, self._specs, outputs, use)
         if len(self._results) > MAX_ENTRIES:
             self._results.popitem(last=False)
         return _tokens(serial, run.rows, device) if run.rows else device.token(serial)

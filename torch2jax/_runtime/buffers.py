@@ -33,7 +33,7 @@ class Buffers(Protocol):
 
 
 class TensorBuffers:
-    """Operands that are tensors already, and no results: those of the run that finds shapes."""
+    """Operands that are tensors already, and no place for results, as when finding shapes."""
 
     def __init__(self, operands: Tensors) -> None:
         self._operands = operands
@@ -54,4 +54,4 @@ class TensorBuffers:
         raise IndexError(index)
 
     def try_write(self, index: int, result: torch.Tensor, /) -> bool:
-        raise IndexError(index)
+        return True

@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from torch2jax._errors import OutgrownError
+from torch2jax._errors import ImpureFunction, OutgrownError
 from torch2jax._programs import repeated_effects
 from torch2jax._programs.attempt import Attempt, Observed, Plan, Plugin
 from torch2jax._programs.program import Program, Tensors
@@ -48,18 +48,30 @@ def _attempts(
         plugins = [optimizer(plan, buffers) for optimizer in optimizers] if optimizers else ()
         attempt = Attempt(plan, device, plugins, Observed())
         try:
-            thread_state.protected((), _attempt, program, buffers, attempt, needs, inquiry)
+            arguments = program, buffers, attempt, needs, inquiry
+            is_repeat = thread_state.protected((), _attempt, *arguments)
         except BaseException as error:
             is_fault = isinstance(error, Exception) and not signals.is_interruption(error)
             again = is_fault and search.can_recover(attempt, error)  # type: ignore[arg-type]
             # A call that fails for good leaves its effects, as in torch. But an eager one whose
             # result has outgrown its trace is made again.
-            _settle_backup(program, attempt, again or isinstance(error, OutgrownError), True)
+            if (
+                again
+                or isinstance(error, OutgrownError | ImpureFunction)
+                or program.leaves_no_trace
+            ):
+                _take_back(attempt)
             if not again:
                 raise
         else:
-            _settle_backup(program, attempt, take_back=False, failed=False)
+            if is_repeat or program.leaves_no_trace:
+                _take_back(attempt)
             return attempt
+
+
+def _take_back(attempt: Attempt) -> None:
+    if attempt.observed.writes:
+        attempt.observed.writes.take_back()
 
 
 def _attempt(
@@ -69,7 +81,8 @@ def _attempt(
     needs: Conditions,
     inquiry: AliasInquiry,
     undo: thread_state.Undo,
-) -> None:
+) -> bool:
+    """Says whether it has repeated a forward that had already run."""
     # 1. Order torch's work after XLA's, and put the thread in a known state.
     attempt.device.enter(undo)
     thread_state.make_neutral(undo)
@@ -80,13 +93,15 @@ def _attempt(
     guard = InputGuard(program, attempt, buffers)
     undo.append(guard.release)
     guard.take_inputs()
-    if program.function.captured.has_memory and program.passes:
-        is_repeat = repeated_effects.follows_a_forward(program, attempt, guard.inputs)
-        attempt.observed.would_see_later_state = is_repeat
+    function, observed = program.function, attempt.observed
+    if function.captured.has_memory and program.passes:
+        observed.must_not_run = function.options.stateful or repeated_effects.follows_a_forward(
+            program, attempt, guard.inputs
+        )
 
     def verify(results: Tensors) -> None:
         guard.check_writes()
-        if attempt.observed.hooks.met_compiled_code:
+        if observed.hooks.met_compiled_code:
             needs.verify_compiled_code(attempt)
         if draws:
             conditions.verify(program, attempt, draws, inquiry, results)
@@ -102,30 +117,15 @@ def _attempt(
         if draws:
             draws.ask_for_retry()
         raise
-    if attempt.observed.backup and program.passes:
-        attempt.observed.is_repeat = repeated_effects.follows_a_forward(
-            program, attempt, guard.inputs
-        )
-    # 6. Verify that no input was kept.
+    is_repeat = False
+    if observed.writes and observed.writes.writes and program.passes:
+        is_repeat = repeated_effects.follows_a_forward(program, attempt, guard.inputs)
+    # 6. Verify that no input was kept, and that the function keeps no state of its own.
+    if observed.watched and function.captured.is_transformed and observed.watched.may_keep_state:
+        function.rule_out_state(attempt)
     guard.check_nothing_kept()
     attempt.device.finish()
-
-
-def _settle_backup(program: Program, attempt: Attempt, take_back: bool, failed: bool) -> None:
-    backup, attempt.observed.backup = attempt.observed.backup, None
-    if backup is not None:
-        if attempt.observed.backward_writes:
-            attempt.observed.backward_writes.pause()
-        program.function.note_side_effects(backup.logs())
-        if take_back or program.leaves_no_trace:
-            attempt.observed.side_effects = backup.restore(after_failure=failed)
-        elif attempt.observed.is_repeat:
-            attempt.observed.side_effects = repeated_effects.take_back(
-                backup, attempt.observed.backward_writes
-            )
-        else:
-            attempt.observed.side_effects = backup.keep()
-        program.function.note_side_effects(attempt.observed.side_effects)
+    return is_repeat
 
 
 def _unwind(error: BaseException, callers_error: BaseException | None, keep_frames: bool) -> None:

@@ -1,11 +1,14 @@
 """The state of torch in which a program, run by a given strategy, gives right results."""
 
 import functools
+from collections.abc import Iterable, Iterator
 
-from torch2jax._errors import BridgeError, TryAgain
+import torch
+
+from torch2jax._errors import TryAgain
 from torch2jax._programs.attempt import Attempt, Plan
 from torch2jax._programs.program import Program, Tensors
-from torch2jax._torch import entropy, patches, randomness, remedies, torch_private
+from torch2jax._torch import patches, randomness, remedies, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.global_generators import AliasInquiry
 from torch2jax._torch.thread_state import Undo
@@ -29,18 +32,18 @@ class Conditions:
         self._follows_draws = not program.is_plain or function.seeded or program.finds_shapes
         # Until it is known to need addresses, the function gets read-only tensors.
         self._holds_back_compiler = device.crashes_on_refusal and not traits.needs_addresses
-        self.are_needed = self._follows_draws or self._holds_back_compiler
+        is_watched = traits.captured_use is None  # Compiled code must then end the watch.
+        self.are_needed = self._follows_draws or self._holds_back_compiler or is_watched
         higher_order = program.higher_order and not strategy.by_pulls
         under_vmap = strategy.loops < len(program.rows)
         under_func = program.differentiates and not strategy.is_fallback
 
         self._differentiates = program.differentiates
-        self._is_eager = under_vmap or under_func or higher_order or program.finds_shapes
+        self._is_eager = under_vmap or under_func or higher_order or plan.finds_shapes
         self._patches = [patches.NO_VMAP_WARNING] if under_vmap else []
         # Torch's own recurrent layers draw other dropout masks than cuDNN's.
         if traits.avoids_cudnn and (traits.draws is False or not function.seeded):
             self._patches.append(patches.NO_CUDNN)
-        self._watches_entropy = under_vmap or program.finds_shapes
         self._switch_on_remedies = None
         keyed_under_func = function.seeded and program.differentiates and not strategy.autograd
         if under_vmap or higher_order or keyed_under_func:
@@ -55,13 +58,18 @@ class Conditions:
         refusal: type[randomness.RefusedDraw] | None
         refusal = randomness.SharedDraw if program.shared else None
         if program.differentiates:
-            refusal = None if function.seeded else randomness.DrawInDerivative
+            # A stateful function's derivative never runs it again, so it sees the same draws.
+            has_same_draws = function.seeded or function.options.stateful
+            refusal = None if has_same_draws else randomness.DrawInDerivative
         # A function that has not been seen to draw runs without its key, and again if it does draw.
         if device.reads_are_costly and function.seeded and not program.rows:
             never_drew = traits.draws is False and not traits.needs_key
             refusal = randomness.KeyNeeded if never_drew else None
         self._refusal, self._generators = refusal, traits.generators
-        self._seeded = function.seeded or program.finds_shapes
+        # An eager call without a key draws as plain torch does, so no draw needs another attempt.
+        needs_no_retry = program.is_plain and not (function.seeded or plan.finds_shapes)
+        self._may_retry = not (function.options.stateful or needs_no_retry)
+        self._seeded = function.seeded or plan.finds_shapes
 
     def apply(self, undo: Undo, attempt: Attempt) -> randomness.Draws | None:
         """Set that state, on a thread that is neutral. Returns what follows the random draws."""
@@ -78,16 +86,13 @@ class Conditions:
             return None
         for patch in self._patches:
             patch.hold(undo)
-        if self._watches_entropy:
-            attempt.observed.has_read_entropy = entropy.watch(undo)
         if self._switch_on_remedies:
             undo.append(remedies.switch_off)
             self._switch_on_remedies()
-        draws = randomness.Draws(attempt.device, self._generators, self._seeded, self._refusal)
+        draws = randomness.Draws(
+            attempt.device, self._generators, self._seeded, self._refusal, self._may_retry
+        )
         draws.install(undo, attempt.plan.rows_draw_without_key, attempt.plan.first_run)
-        if attempt.plan.finds_shapes:  # A second call then shows whether the function drew.
-            has_read = attempt.observed.has_read_entropy
-            attempt.observed.has_read_entropy = lambda: has_read() or draws.alias_may_have_drawn()
         return draws
 
     def verify_compiled_code(self, attempt: Attempt) -> None:
@@ -95,6 +100,11 @@ class Conditions:
         is_held_back = self._holds_back_compiler and attempt.observed.hooks.met_compiled_code
         if is_held_back and not self._is_eager:
             raise TryAgain("calls code made by torch.compile")
+
+
+def _without(results: Tensors, indices: Iterable[int]) -> Iterator[torch.Tensor]:
+    left_out = set(indices)
+    yield from (result for index, result in enumerate(results) if index not in left_out)
 
 
 def verify(
@@ -106,23 +116,11 @@ def verify(
 ) -> None:
     """Refuse results for which the state turns out not to have been enough."""
     draws.verify()
-    attempt.observed.drew |= draws.happened
-    if program.finds_shapes:
+    if attempt.plan.finds_shapes:
         return
-    pairs = zip(program.outputs, results, strict=True)
-    draws.rule_out_aliases(inquiry, (result for spec, result in pairs if not spec.is_token))
-    if (
-        attempt.observed.ran_vmapped
-        and attempt.observed.backup
-        and attempt.observed.backup.has_drawn()
-    ):
-        raise StrategyCannotWork(
-            "draws from an iterator, or a NumPy or Python generator of its own, which would give "
-            "all rows one draw"
-        )
-    if attempt.observed.ran_vmapped and attempt.observed.has_read_entropy():
-        # This is no proof against the strategy: an import, or a temporary file, may have done so.
-        raise BridgeError("seeds a generator from entropy, which would give all rows one draw")
+    attempt.observed.drew |= draws.happened
+    tokens = (index for index, spec in enumerate(program.outputs) if spec.is_token)
+    draws.rule_out_aliases(inquiry, _without(results, tokens))
     # The first two teach the function's traits something, and the next attempt knows better.
     traits = program.function.traits
     if attempt.observed.hooks.met_compiled_code and not traits.calls_compiled_code:

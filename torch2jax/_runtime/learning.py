@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 
 from torch2jax import _errors
-from torch2jax._objects import backup
 from torch2jax._programs import tape
 from torch2jax._programs.attempt import Attempt, Plan
 from torch2jax._programs.graph import CannotBeAudited
@@ -83,14 +82,16 @@ class StrategySearch:
         # A graph for every chunk would take the memory that chunks are there to save.
         is_whole = max(program.rows, default=0) <= (function.options.chunk_size or math.inf)
         runs_single_rows = strategy.loops > 0 or (program.finds_shapes and program.sees_values)
+        may_fail = not (self._has_failed or function.options.stateful)
         plan = Plan(
             strategy,
             first_run=not program.history.has_run,
             may_tape=program.records and is_whole and not self._was_short_of_memory,
-            expects_graph=program.history.used_tape and not self._has_failed,
+            expects_graph=program.history.used_tape and may_fail,
             seeks_writes=self._seeks_writes,
             sees_values=program.sees_values,
-            finds_shapes=program.finds_shapes,
+            finds_shapes=program.finds_shapes and program.leaves_no_trace,
+            is_retry=self._has_failed or program.is_retry,
             rows_draw_without_key=strategy.loops < len(program.rows) and program.may_draw,
             beyond_first_order=function.traits.takes_gradients
             or (program.higher_order and not program.can_push_by_pulls),
@@ -109,6 +110,9 @@ class StrategySearch:
         if isinstance(error, WroteToOriginal):
             return False
         self._has_failed = True
+        self._learn_captured_use(attempt, has_ended=False)
+        if self._program.function.options.stateful or isinstance(error, _errors.ImpureFunction):
+            return False
         learnt = self._learn_traits(attempt, error)
         was_refused = isinstance(error, _errors.WriteRefused) or RESIZE_REFUSED in str(error)
         if was_refused and not self._seeks_writes:
@@ -159,11 +163,8 @@ class StrategySearch:
         )
         if has_news or attempt.observed.took_gradients or program.finds_shapes:
             self._learn_traits(attempt, None)
-        if attempt.observed.side_effects is not None and attempt.plan.sees_values:
-            traits = program.function.traits
-            known = traits.side_effects
-            traits.side_effects = backup.merged(known or {}, attempt.observed.side_effects)
-            traits.revision += known is None or len(known) != len(traits.side_effects)
+        if attempt.observed.watched or attempt.observed.captured_use:
+            self._learn_captured_use(attempt, has_ended=True)
         if attempt.observed.draw_layouts:
             program.function.traits.draw_layouts.update(attempt.observed.draw_layouts)
         if self._seeks_writes or history.hid_a_write:
@@ -191,6 +192,18 @@ class StrategySearch:
             program.function.traits.needs_addresses = True
             program.function.traits.revision += 1
         history.hid_a_write = is_hidden
+
+    def _learn_captured_use(self, attempt: Attempt, has_ended: bool) -> None:
+        """A watched run that has not ended may have left out some of what the function does."""
+        function = self._program.function
+        watched, use = attempt.observed.watched, attempt.observed.captured_use
+        if watched:
+            function.traits.may_keep_state |= watched.may_keep_state
+            use = use or (watched.use() if has_ended else None)
+        if use:
+            function.traits.captured_use = use
+            function.traits.revision += 1
+            function.note_captured_use(use)
 
     def _learn_traits(self, attempt: Attempt, error: Exception | None) -> bool:
         """Returns whether it learnt something that changes how this program runs."""

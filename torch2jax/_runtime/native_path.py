@@ -37,13 +37,13 @@ def native_call_for(program: Program) -> NativeCall | None:
     """None unless `run_call`, after the first run, would do no more than call it."""
     if not isinstance(program, UserFunction) or "native_path" in _settings.DISABLED:
         return None
-    if program.seeded or program.options.autocast:
+    if program.seeded or program.options.autocast or program.options.stateful:
         return None
     caller, expected, traits = program.caller, program.expected, program.traits
     limit = _settings.THRESHOLDS.copied_input_bytes
     shared = {index for index, spec in enumerate(program.inputs) if spec.nbytes > limit}
     # With read-only tensors it may have to give up, and could not undo what the call had done.
-    if traits.side_effects and (shared or caller.target.is_module):
+    if (traits.writes_to_captured or traits.may_keep_state) and (shared or caller.target.is_module):
         return None
     if shared and not torch_private.CAN_MOVE_STORAGE:
         return None

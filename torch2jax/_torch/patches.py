@@ -70,6 +70,7 @@ class Hooks:
     """What one call asks of the hooks, and what they have seen it do."""
 
     runs_compiled_code_eagerly = refuses_reentrant_checkpoint = met_compiled_code = False
+    before_compiled_code: Callable[[], None] | None = None  # Called where such code runs compiled.
     detached_gradients = 0  # How many gradients it took without `create_graph`.
 
     def install(self, undo: Undo, is_eager: bool, differentiates: bool) -> None:
@@ -96,6 +97,8 @@ def _on_compiled_code(original: Callable[[object], object]) -> Callable[[object]
         if compiler and hooks and hooks.runs_compiled_code_eagerly:
             hooks.met_compiled_code = True
             return None
+        if compiler and hooks and hooks.before_compiled_code:
+            hooks.before_compiled_code()
         return original(compiler)
 
     return choose_compiler

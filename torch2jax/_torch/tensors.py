@@ -13,6 +13,22 @@ unwrap = torch.func.debug_unwrap
 storage_address = torch_private.storage_address
 
 
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The value if it is a tensor, or those in its tuples and lists."""
+    if issubclass(type(value), torch.Tensor):
+        return [value]  # type: ignore[list-item]
+    if isinstance(value, (tuple, list)):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return []
+
+
+def whole_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    with torch_private.without_overrides():
+        base = torch_private.base_of(tensor)
+    return tensor if base is None else base
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     return unwrap(tensor).dim() != tensor.dim()
 

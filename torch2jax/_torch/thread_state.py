@@ -82,7 +82,7 @@ def let_others_call(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def make_neutral(undo: Undo) -> None:
+def make_neutral(undo: Undo, shuts_out_jax: bool = True) -> None:
     """Grad mode on; no inference mode, autocast, mode or transform; the user's thread count."""
     torch.init_num_threads()
     if any(map(operator.call, torch_private.SIGNS_OF_A_STACK)):
@@ -95,7 +95,7 @@ def make_neutral(undo: Undo) -> None:
     reset_modes()
     if found != _IN_CALL:
         _write(found, _IN_CALL)
-    for read, write, in_call in FLAGS:
+    for read, write, in_call in FLAGS if shuts_out_jax else ():
         undo.append(functools.partial(write, read()))
         write(in_call)
 

@@ -271,6 +271,18 @@ def module_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def submodule_table(module: torch.nn.Module) -> Any:
+    return module._modules
+
+
+# `Module.__call__` calls this attribute unless it is None, and else `call_uncompiled`.
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def call_uncompiled(module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
+    return module._call_impl(*args, **kwargs)
+
+
 def gradient_hooks(parameter: torch.Tensor) -> tuple[list[Callable[..., object]], bool]:
     """Those from `register_hook`, and whether it has one that runs after `.grad` is accumulated.
 
@@ -485,6 +497,50 @@ def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
 # Torch has no public name for an overload of an operator.
 Overload: TypeAlias = Any
 KeySet: TypeAlias = torch.DispatchKeySet
+
+
+def signature_of(
+    operator: Overload,
+) -> tuple[str, tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+    """Its name, its arguments' names, those that it writes to, and those that only take results."""
+    schema = getattr(operator, "_schema", None)  # A higher-order operator has none.
+    arguments = schema.arguments if schema else ()
+    return (
+        schema.name.partition("::")[2] if schema else "",
+        tuple(each.name for each in arguments),
+        tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
+        tuple(each.name for each in arguments if each.is_out),
+    )
+
+
+class OperatorMode(TorchDispatchMode):
+    """Has `run(operator, args, kwargs)` run each operator. Push it by `push_dispatch_mode`.
+
+    To enter a mode as a context would set flags for the whole process.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: Callable[[Overload, Any, Any], object]) -> None:
+        super().__init__()
+        self._run = run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operator would import the compiler, which takes seconds.
+
+    def __torch_dispatch__(
+        self, func: Overload, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        return self._run(func, args, kwargs or {})
+
+
+def remove_dispatch_mode(mode: object) -> None:
+    """From wherever it is on this thread's stack, if it is there."""
+    modes = [pop_dispatch_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            push_dispatch_mode(other)
 
 
 class _ThreadKernels:

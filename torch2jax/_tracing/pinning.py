@@ -5,13 +5,14 @@ them as they were when it was made. All other objects are *references*. Compiled
 as they change from one run to the next, except for the entries that traced code itself changes.
 """
 
+import contextlib
 import dataclasses
 import enum
 import operator
 import types
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,10 +23,9 @@ from torch2jax._calling.target import Target
 from torch2jax._errors import BridgeError
 from torch2jax._jax import jax_private
 from torch2jax._modules.frozen import Frozen
-from torch2jax._objects import arrays, kinds
-from torch2jax._objects.backup import SideEffects
+from torch2jax._objects import arrays, kinds, structure
 from torch2jax._objects.kinds import ITEMS, Contents
-from torch2jax._objects.structure import Select, Structure, is_global
+from torch2jax._objects.structure import Array, Structure, is_global
 
 _COLLECTIONS = (list, tuple, dict, set, frozenset)
 
@@ -100,7 +100,9 @@ class Observer:
     def __init__(self, target: Target) -> None:
         self.target = target
         # To walk a large module or a vocabulary takes a while, so the last such walks are kept.
-        self._last: dict[Select, tuple[Structure, _Key, int]] = {}
+        self._last: dict[Timing, tuple[Structure, _Key, int]] = {}
+        # The signatures of an object that changes in each step share the copies of its arrays.
+        self._copies: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
         # Traced code runs later, when a loop around the line that wraps has changed its variables.
         self._is_wrapped_in_trace = not (jax_private.is_eager() or target.is_module)
 
@@ -109,7 +111,7 @@ class Observer:
         if timing is Timing.NOW:
             if not mutable:
                 return _UNCHANGING
-            recorded, key = self._walk(mutable, _only_values)
+            recorded, key = self._walk(mutable, timing, mutable)
             return Observation(timing, key, recorded, mutable)
         # What a plain function captures changes often, and a backward that repeats it is checked.
         follows_target = (
@@ -118,7 +120,7 @@ class Observer:
         roots = [*mutable, *(target.roots if follows_target else ())]
         if not roots:
             return Observation(timing, timing)
-        recorded, key = self._walk(roots, statics.without_written)
+        recorded, key = self._walk(roots, timing, mutable)
         saved = _savable(recorded, mutable)
         checked = [
             array
@@ -133,50 +135,89 @@ class Observer:
         whole_key = timing, key, in_key, shares_state
         return Observation(timing, whole_key, recorded, mutable, checksums, shares_state)
 
-    def _walk(self, roots: Sequence[object], select: Select) -> tuple[Structure, _Key]:
+    def _walk(
+        self, roots: Sequence[object], timing: Timing, mutable: Sequence[object]
+    ) -> tuple[Structure, _Key]:
         writes = statics.known_writes()  # A walk leaves these out.
-        if (last := self._last.get(select)) and last[2] == writes:
+        if (last := self._last.get(timing)) and last[2] == writes:
             recorded, key, _ = last
             is_same = len(recorded.roots) == len(roots)
             if is_same and all(map(operator.is_, recorded.roots, roots)) and not recorded.changes():
                 return recorded, key
-        recorded = Structure(roots, select)
-        self._last[select] = recorded, (key := _key_of(recorded)), writes
+        if timing is Timing.NOW:
+            recorded = Structure(roots, _only_values)
+        else:
+            recorded = self._named(roots, mutable, timing)
+        self._last[timing] = recorded, (key := _key_of(recorded)), writes
         return recorded, key
+
+    def _named(
+        self, roots: Sequence[object], mutable: Sequence[object], timing: Timing
+    ) -> Structure:
+        """All in `roots` that the function's code can read."""
+        own = self.target.roots
+        reach = statics.reach_from(own, _values_among(mutable))
+        if not (roots and roots[-1] is own[-1]):  # The code must still be met, for its names.
+            Structure(own if roots else (), reach=reach)
+        # A library may read a number under a name that no walk sees. Compiled code would then get
+        # the wrong one in silence, where any other call has run by the time that it changes.
+        keeps = structure.is_scalar if timing is Timing.COMPILED else structure.keeps_nothing
+        return Structure(roots, statics.without_written, reach, keeps)
 
     def statics_for(self, leaves: Sequence[object], seen: Observation) -> Statics:
         """For a new signature. `leaves` are those of its arguments, with None for each array."""
         recorded, target = seen.recorded, self.target
         if seen.timing is Timing.NOW:  # All that the key leaves out, to tell a change by.
             roots = [*seen.mutable, *(target.roots if isinstance(target, Frozen) else ())]
-            recorded = Structure(roots, statics.without_written)
-        found = Statics([*leaves, *target.roots], recorded)
+            recorded = self._named(roots, seen.mutable, seen.timing)
+        found = Statics([*leaves, *target.roots], recorded, _values_among(seen.mutable))
         if recorded is None or seen.timing is Timing.NOW:
             return found
         saved = _savable(recorded, seen.mutable)
-        found.saved_arrays = {id(a): arrays.copy_of(a) for a in recorded.arrays() if id(a) in saved}
+        found.saved_arrays = {id(a): self._copy(a) for a in recorded.arrays() if id(a) in saved}
         if seen.timing is Timing.SOON:
             roots = [*seen.mutable, *(target.roots if isinstance(target, Frozen) else ())]
             found.pin_whole(recorded.reachable(map(id, roots), lambda _, name: not is_global(name)))
         else:
-            found.pin_whole(_values_in(recorded, seen.mutable))
+            found.pin_whole(_values_among(seen.mutable))
         if self._is_wrapped_in_trace and seen.timing is Timing.SOON:
             glue = [(i, node) for i, node in recorded.nodes.items() if node.kind.is_glue]
             found.pin([(identity, name) for identity, node in glue for name in node.held])
         return found
 
+    def _copy(self, array: Array) -> Array:
+        key = id(array), arrays.checksum(array)
+        found = self._copies.get(key)
+        return self._copies.setdefault(key, arrays.copy_of(array)) if found is None else found
 
-def _values_in(recorded: Structure, mutable: Sequence[object]) -> set[int]:
-    found = recorded.reachable(map(id, mutable), lambda node, _: is_value(node.value))
-    return {i for i in found if i in recorded.nodes and is_value(recorded.nodes[i].value)}
+
+def _values_among(mutable: Sequence[object]) -> set[int]:
+    return set(Structure(mutable, _only_values).nodes)
 
 
-def value_entries(seen: Observation, effects: SideEffects) -> list[Entry]:
-    """The attributes and dict items among a compiled call's values that a run has changed."""
-    if seen.timing is not Timing.COMPILED or seen.recorded is None:
-        return []
-    changed = _values_in(seen.recorded, seen.mutable) & effects.keys()
-    return [(i, name) for i in changed if type(effects[i][0]) is not list for name in effects[i][1]]
+def with_own_values(original: Statics, mutable: Sequence[object]) -> "OwnValues":
+    """For extra runs: the same objects, but copies of the values, which a run may write to."""
+    found = Structure(mutable, lambda value, held: held if is_value(value) else None)
+    made = found.copies(found.nodes, {})
+    leaves = [made.get(id(leaf), leaf) for leaf in original.leaves]
+    originals = {id(copy): identity for identity, copy in made.items()}
+    copies = Structure(
+        [*made.values()], lambda value, held: held if id(value) in originals else None
+    )
+    on_copies = Statics(leaves, None, originals)
+    on_copies.saved_arrays = original.saved_arrays
+    return OwnValues(on_copies, copies, originals)
+
+
+class OwnValues(NamedTuple):
+    statics: Statics
+    copies: Structure
+    originals: dict[int, int]  # For the id of each copy, that of the caller's value.
+
+    def in_originals(self, entries: Iterable[Entry]) -> frozenset[Entry]:
+        return frozenset(
+            (self.originals.get(identity, identity), name) for identity, name in entries
+        )
 
 
 def numbers_in_values(seen: Observation) -> list[Entry]:
@@ -222,7 +263,7 @@ class _Trace:
 
     def add(self, name: str, member: Statics, seen: Observation) -> None:
         assert seen.recorded is not None
-        self._refuse_overwriting(name, seen.recorded)
+        self.refuse_overwriting(name, seen.recorded)
         for array in seen.recorded.arrays():
             checksum = seen.checksums.get(id(array))
             if checksum is None or statics.is_written(array):
@@ -241,7 +282,10 @@ class _Trace:
             self._members.append(member)
         self._pin_changes()
 
-    def _refuse_overwriting(self, name: str, recorded: Structure) -> None:
+    def forget_written(self) -> None:
+        self._written = {}
+
+    def refuse_overwriting(self, name: str, recorded: Structure) -> None:
         """What a function writes to cannot be pinned, or its writes would not reach the caller."""
         ended, now = _native.calls_ended(), statics.written_values(recorded)
         # If a compiled call has run meanwhile, or is running, the change may be its own.
@@ -265,6 +309,19 @@ class _Trace:
 
 
 _traces: weakref.WeakKeyDictionary[object, _Trace] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def extra_runs(name: str, seen: Observation) -> Iterator[None]:
+    """What changes inside this block is the function's doing, and not the traced code's."""
+    trace = (
+        _traces.get(jax_private.outermost_jaxpr_trace()) if seen.timing is Timing.COMPILED else None
+    )
+    if trace and seen.recorded:
+        trace.refuse_overwriting(name, seen.recorded)
+    yield
+    if trace:
+        trace.forget_written()
 
 
 def note_call(name: str, member: Statics, seen: Observation) -> None:

@@ -1,7 +1,10 @@
 """Runs the user's code once while tracing, to find its outputs."""
 
+import enum
+import itertools
 import math
-from collections.abc import Sequence, Set
+import types
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -9,24 +12,24 @@ import numpy as np
 import torch
 
 from torch2jax import _dtypes, _errors, _exception_classes
-from torch2jax._calling import results, trees
+from torch2jax._calling import results
 from torch2jax._calling.results import Output
-from torch2jax._calling.user_function import UserFunction, has_changed, resized
-from torch2jax._errors import BridgeError
+from torch2jax._calling.user_function import UserFunction, copied_leaves, has_changed, resized
+from torch2jax._errors import BridgeError, ImpureFunction
 from torch2jax._jax import convert
-from torch2jax._objects.backup import Accumulation, Backup
+from torch2jax._objects.structure import Structure
 from torch2jax._programs.program import Derived, Run, Tensors
 from torch2jax._runtime.buffers import TensorBuffers
 from torch2jax._runtime.call import run_call
 from torch2jax._torch import randomness, signals, thread_state, torch_private
 from torch2jax._torch.devices import device_for
-from torch2jax._torch.tensors import differs, has_memory
 
 SampleValue = torch.Tensor | jax.Array | np.ndarray | np.generic | None
 
 # What stands in for integers, in the order in which they are tried. Zero is a valid index or
 # label, one a valid length or count, and an ascending row has no duplicates.
 _INTEGERS = (torch.zeros, torch.ones, torch.arange)
+_probes = itertools.count()
 
 
 class Sample(NamedTuple):
@@ -44,8 +47,16 @@ class Findings(NamedTuple):
     written: Set[int] = frozenset()  # Those that it wrote to, if only the same values.
     in_place: Set[int] = frozenset()  # Those that it changed without replacing them.
     tracked: Set[int] = frozenset()  # Those whose new values require grad.
-    has_memory: bool = False  # Whether a second call, after the first one's side effects, differs.
-    accumulation: Accumulation = Accumulation.NONE
+    leaves: Sequence[object] = ()  # Copies of those of the result.
+    weights: Mapping[int, object] = types.MappingProxyType({})  # As a real call has left them.
+    changed_values: Set[tuple[int, str]] = frozenset()  # The entries of static arguments.
+
+
+class Purpose(enum.Enum):
+    CALL = enum.auto()  # An eager call, which is its own shape run. Nothing of it is taken back.
+    RETRY = enum.auto()  # The same, for a call whose result did not fit its earlier shapes.
+    EXAMINE = enum.auto()  # Extra runs, which also find whether the function keeps state.
+    GRADIENTS = enum.auto()  # One extra run, with inputs that require grad.
 
 
 class _ShapeRun(Derived):
@@ -55,51 +66,52 @@ class _ShapeRun(Derived):
     """
 
     label = "shapes"
-    is_plain = finds_shapes = leaves_no_trace = True
+    is_plain = finds_shapes = True
 
     def __init__(
-        self, function: UserFunction, key: list[int], on_fakes: bool, twice: bool, with_grad: bool
+        self,
+        function: UserFunction,
+        key: list[int],
+        purpose: Purpose,
+        own_values: Structure | None,
+        on_fakes: bool,
     ) -> None:
         super().__init__(function)
         self._function, self._key, self.sees_values = function, key, not on_fakes
-        self._twice, self._with_grad = twice, with_grad
+        self._purpose, self._own_values = purpose, own_values
+        self.leaves_no_trace = purpose not in (Purpose.CALL, Purpose.RETRY)
+        self.is_retry = purpose is Purpose.RETRY
+        self._found: list[Findings] = []
 
     def __call__(self, run: Run, tensors: Tensors) -> Tensors:
-        # Not just what an earlier run has changed: that one may have initialized the rest.
-        run.attempt.observed.backup = backup = self._function.caller.back_up()
-        randomness.current().seed(self._key)
+        self._found = []
+        if self.leaves_no_trace:
+            with run.attempt.device.surviving_bad_values():
+                self._run_extra(run, tensors)
+            return []
+        if self._function.seeded:
+            randomness.current().seed(self._key)
+        leaves = self._function.call_user_code(self._describe, run, tensors)
+        self.findings = self._found[-1]
+        return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+    def _run_extra(self, run: Run, tensors: Tensors) -> None:
         if not self.sees_values:
             tensors = torch_private.as_fakes(tensors)
-        if self._with_grad:
+        if self._purpose is Purpose.GRADIENTS:
             pairs = zip(self.inputs, tensors, strict=False)
             tensors = [x.detach().requires_grad_(spec.differentiable) for spec, x in pairs]
-        with run.attempt.device.surviving_bad_values():
-            self.findings, first = self._function.call_user_code(self._describe, run, tensors)
-            may_draw = self.sees_values and run.attempt.observed.has_read_entropy()
-            # An item that a second call took from an iterator might be lost for good.
-            may_draw = may_draw and not backup.has_drawn()
-            if self._twice or may_draw:
-                between = Backup.of(self._function.traits.side_effects or {})
-                is_other = self._differs_again(first, run, tensors)
-                run.attempt.observed.drew = may_draw and is_other
-                found = between.accumulation()
-                self.findings = self.findings._replace(has_memory=is_other, accumulation=found)
-        return []
+        arguments = self._describe, run, tensors, self._key, self._own_values
+        examination, observed = self._function.examination(*arguments), run.attempt.observed
+        if self._purpose is Purpose.EXAMINE and self.sees_values:
+            observed.captured_use = examination.run()
+        else:
+            examination.run_once()
+        is_repeatable = observed.captured_use is None or observed.captured_use.is_repeatable
+        observed.drew = examination.drew or not is_repeatable
+        self.findings = self._found[0]._replace(changed_values=examination.changed_values)
 
-    def _differs_again(self, first: list[object], run: Run, tensors: Tensors) -> bool:
-        """Whether a second call, with the same key, gives another result or none."""
-        randomness.current().seed(self._key)
-        try:
-            _, second = self._function.call_user_code(self._describe, run, tensors)
-        except Exception as error:
-            if isinstance(error, BridgeError) or signals.interruption(error):
-                raise
-            return True
-        return any(map(_differ, first, second))
-
-    def _describe(
-        self, arguments: list[torch.Tensor], given: Tensors, run: Run
-    ) -> tuple[Findings, list[object]]:
+    def _describe(self, arguments: list[torch.Tensor], given: Tensors, run: Run) -> list[object]:
         function = self._function
         result, left = function.call_with_weights(arguments, given, run)
         structure, outputs = results.describe(result, run.attempt.device.torch_device)
@@ -112,14 +124,15 @@ class _ShapeRun(Derived):
                 changed.add(index)
             if not isinstance(new, torch.Tensor) or _is_another(new, arguments[index]):
                 written.add(index)
-        is_compared = self._twice or run.attempt.observed.has_read_entropy()
-        leaves = jax.tree.leaves(trees.open_results(result)) if is_compared else []
-        leaves = [
-            leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves
-        ]
         in_place = {index for index in changed if has_changed(given[index], arguments[index])}
         tracked = {index for index, new in left.items() if getattr(new, "requires_grad", False)}
-        return Findings(structure, outputs, changed, changed | written, in_place, tracked), leaves
+        findings = Findings(structure, outputs, changed, changed | written, in_place, tracked)
+        leaves = copied_leaves(result)
+        if not self.leaves_no_trace:
+            weights = {index: copied_leaves(new)[0] for index, new in left.items()}
+            findings = findings._replace(leaves=leaves, weights=weights)
+        self._found.append(findings)
+        return leaves
 
 
 def _is_another(left: torch.Tensor, given: torch.Tensor) -> bool:
@@ -128,37 +141,27 @@ def _is_another(left: torch.Tensor, given: torch.Tensor) -> bool:
     return not is_view or torch_private.version(given) > 0
 
 
-def _differ(first: object, second: object) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        if not (has_memory(first) and first.is_floating_point() and first.shape == second.shape):
-            return differs(first, second)
-        # The same kernels may add in another order, on other threads or on a GPU.
-        old, new = (y.double().nan_to_num(0, 1, -1) for y in (first, second))
-        rounding = min(10 * torch.finfo(first.dtype).eps, 1e-3)
-        return bool(torch.dist(old, new) > rounding * old.norm())
-    return not np.array_equal(first, second)  # type: ignore[arg-type]
-
-
 def probe(
     function: UserFunction,
     samples: Sequence[Sample],
     key: SampleValue,
     device: torch.device,
     real: bool,
-    twice: bool = False,
-    with_grad: bool = False,
+    purpose: Purpose,
+    own_values: Structure | None = None,
 ) -> Findings:
     """`real` says that the samples are the call's own values, so an error is the user's to see."""
     # A value may be the pending result of another call, which needs the lock.
     jax.block_until_ready([sample.value for sample in samples])
-    words = [] if key is None else np.asarray(key).tolist()
+    # A model that the function builds on first use keeps the weights that this run draws for it.
+    words = [torch.initial_seed(), next(_probes)] if key is None else np.asarray(key).tolist()
 
     def run(integers: object, on_fakes: bool = False) -> Findings:
         def make_values(undo: thread_state.Undo) -> list[torch.Tensor]:
             thread_state.make_neutral(undo)
             return _values(samples, device, integers)
 
-        program = _ShapeRun(function, words, on_fakes, twice, with_grad)
+        program = _ShapeRun(function, words, purpose, own_values, on_fakes)
         buffers = TensorBuffers(thread_state.protected((), make_values))
         run_call(program, buffers, device_for(device))
         return program.findings
@@ -171,7 +174,8 @@ def probe(
                 raise
             message = _errors.describe(function.name, error)
             if isinstance(error, BridgeError):
-                raise BridgeError(message) from None
+                is_impure = isinstance(error, ImpureFunction)
+                raise (ImpureFunction if is_impure else BridgeError)(message) from None
             if not real:
                 has_integers = any(s.value is None and _is_integer(s.dtype) for s in samples)
                 tries = [(make, False) for make in _INTEGERS[1:] if has_integers]

@@ -1,11 +1,14 @@
 """From one call's arguments to the program that serves all calls like it."""
 
+import copy
 import dataclasses
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.tree_util import KeyPath, PyTreeDef
@@ -15,28 +18,37 @@ from torch2jax._calling import numbers, sparse, trees
 from torch2jax._calling.caller import Caller
 from torch2jax._calling.layouts import Place
 from torch2jax._calling.results import Expected, Output
-from torch2jax._calling.statics import Statics
 from torch2jax._calling.target import Target
 from torch2jax._calling.user_function import UserFunction
 from torch2jax._errors import BridgeError
 from torch2jax._jax import convert, jax_private, primitive
 from torch2jax._modules.trainable import Trainable
 from torch2jax._modules.weights import Role, refuse_shared_write
-from torch2jax._objects.backup import Accumulation, SideEffects
+from torch2jax._objects import kinds
+from torch2jax._objects.captured_use import CapturedUse
 from torch2jax._options import Options
 from torch2jax._programs.program import CapturedState, Indices, Spec
-from torch2jax._torch import signals
+from torch2jax._torch import signals, thread_state
 from torch2jax._tracing import pinning
 from torch2jax._tracing.arguments import Call, Examples
 from torch2jax._tracing.declared import declared_outputs
 from torch2jax._tracing.pinning import Observation, Observer, Timing
-from torch2jax._tracing.probe import Findings, Sample, SampleValue, probe
+from torch2jax._tracing.probe import Findings, Purpose, Sample, SampleValue, probe
 
 
 @dataclasses.dataclass
 class Signature:
     function: UserFunction
     executables: primitive.Executables
+    # Otherwise each eager call finds its own shapes, since one that did not fit would run twice.
+    has_fixed_shapes: bool = True
+
+
+class Earlier(NamedTuple):
+    """A signature for such calls, which cannot serve this one."""
+
+    signature: Signature
+    was_outgrown: bool  # Whether this very call has run by it, and its result did not fit.
 
 
 def build(
@@ -45,9 +57,10 @@ def build(
     examples: Examples,
     call: Call,
     seen: Observation,
-    outgrown: Signature | None = None,
-) -> Signature:
-    """`outgrown` is an earlier signature for such calls, which this one did not fit."""
+    earlier: Earlier | None = None,
+    may_call: bool = False,
+) -> tuple[Signature, list[jax.Array] | None]:
+    """If it `may_call`, an eager call is its own shape run, whose results come back too."""
     target, x64 = observer.target, jax_private.x64_flag.value
     slots = tuple(i for i, leaf in enumerate(call.leaves) if isinstance(leaf, trees.ARRAY_TYPES))
     leaves = [None if i in slots else leaf for i, leaf in enumerate(call.leaves)]
@@ -64,31 +77,42 @@ def build(
         caller, options, (*inputs, *key), widened=widened, seeded=call.seeded, x64=x64
     )
 
+    is_eager = seen.timing is Timing.NOW and not any(map(_is_spread, call.operands))
+    is_call = may_call and is_eager and options.output_shapes is None and _can_skip_xla(call)
     captured = CapturedState(seen.shares_state)
+    if earlier and is_call:
+        function.traits = earlier.signature.function.traits
+    if options.stateful:
+        function.options = options = _for_one_attempt(target, options, is_call)
+        function.traits.captured_use = CapturedUse(is_examined=True)
+        captured = CapturedState(seen.timing is Timing.COMPILED, is_updated=True, has_memory=True)
+        if seen.timing is not Timing.NOW and statics.recorded:
+            statics.note_declared_state()
+
     if options.output_shapes is None:
         values = [jax_private.concrete_value(operand) for operand in call.operands]
         real = all(value is not None for value in values)
         # A shape may depend on a draw.
-        own_key = values[-1] if call.seeded and outgrown else None
+        own_key = values[-1] if call.seeded and (earlier or is_call) else None
         arguments = samples, own_key, convert.device_of(call.operands), real
-        findings = probe(function, *arguments)
-        runs_just_once = seen.timing is Timing.NOW and not any(map(_is_spread, call.operands))
-        if not runs_just_once and (effects := function.traits.side_effects):
-            twice = probe(function, *arguments, twice=True)
-            captured = _captured_state(statics, seen, effects, twice)
-        if isinstance(target, Trainable) and (buffers := _may_carry_gradients(target, findings)):
-            with signals.suppress_errors():  # Then it has no derivative at all.
-                tracked = probe(function, *arguments, with_grad=True).tracked
-                function.differentiate(buffers & tracked)
+        if is_call:
+            purpose = Purpose.RETRY if earlier and earlier.was_outgrown else Purpose.CALL
+            findings = probe(function, *arguments, purpose)
+        else:
+            with pinning.extra_runs(target.name, seen):
+                findings, captured = _examine(function, seen, arguments)
         _leave_room(findings.outputs, findings.structure, caller, call)
         on_stand_ins = any(sample.value is None for sample in samples)
         expected = Expected(findings.structure, findings.outputs, on_stand_ins=on_stand_ins)
     else:
         findings, loose = declared_outputs(options, call, leaves, slots, inputs[function.weights :])
-        statics.restart(pinning.numbers_in_values(seen))
+        if not options.stateful:
+            statics.restart(pinning.numbers_in_values(seen))
+            needs_order = seen.shares_state or _captures_training_norm(target, seen)
+            captured = CapturedState(needs_order)
         expected = Expected(findings.structure, findings.outputs, declared=True, loose=loose)
 
-    updated = outgrown.function.updated if outgrown else ()
+    updated = earlier.signature.function.updated if earlier else ()
     if isinstance(target, Trainable):
         updated = _updated(target, function, findings, updated)
     if caller.uses_sparse or expected.matrices:  # `torch.func` has no rules for sparse tensors.
@@ -96,29 +120,99 @@ def build(
     executables = primitive.Executables()
     if options.out_specs is not None:  # It asks for a call on each shard, in any order.
         captured = CapturedState(has_memory=captured.has_memory)
+    captured = captured._replace(is_transformed=not is_eager)
     whole = function.returning(expected, updated, options, weakref.ref(executables), captured)
-    return Signature(whole, executables)
+    if not is_call:
+        return Signature(whole, executables), None
+    is_steady = earlier is None or earlier.signature.function.outputs == whole.outputs
+    signature = Signature(whole, executables, is_steady and not options.stateful)
+    whole.history.has_run = True  # The call has made the checks of a first run.
+    return signature, thread_state.protected((), _results_of_call, whole, findings, call)
 
 
 def _is_spread(operand: object) -> bool:
     return isinstance(operand, jax.Array) and len(operand.devices()) > 1
 
 
-def _captured_state(
-    statics: Statics, seen: Observation, effects: SideEffects, twice: Findings
-) -> CapturedState:
-    """Tell state from records and caches, among the `effects` of a call, by a second equal call."""
-    if twice.has_memory:
+def _can_skip_xla(call: Call) -> bool:
+    """Whether JAX would do no more with the results than put them on the operands' device."""
+    checks_values = jax.debug_nans.value or jax.debug_infs.value
+    has_mesh = not jax.sharding.get_abstract_mesh().empty or any(
+        isinstance(getattr(operand, "sharding", None), jax.NamedSharding)
+        for operand in call.operands
+    )
+    return not (checks_values or has_mesh)
+
+
+def _results_of_call(
+    function: UserFunction, findings: Findings, call: Call, undo: thread_state.Undo
+) -> list[jax.Array]:
+    thread_state.make_neutral(undo, shuts_out_jax=False)
+    device, expected = convert.device_of(call.operands), function.expected
+    placed = [x.sharding for x in call.operands if isinstance(x, jax.Array) and x.committed]
+    try:
+        leaves = expected.leaves(findings.structure.unflatten(findings.leaves), device)
+        results = [convert.t2j(function.conform(i, y, device)) for i, y in enumerate(leaves)]
+        for position, index in enumerate(function.updated, len(leaves)):
+            if index in findings.weights:
+                results.append(
+                    convert.t2j(function.conform(position, findings.weights[index], device))
+                )
+            else:
+                results.append(jnp.asarray(call.operands[index]))
+    except BridgeError as error:
+        raise BridgeError(f"{function.name}: {error}") from None
+    return jax.device_put(results, placed[0]) if placed else results
+
+
+def _for_one_attempt(target: Target, options: Options, is_call: bool) -> Options:
+    """A stateful function is run in the plainest way, since no other could be tried after it."""
+    if options.output_shapes is None and not is_call:
+        raise BridgeError(
+            f"{target.name}: is stateful, so it must not run to find its shapes. Under a "
+            "transformation, pass output_shapes= too. For no results, that is an empty tuple."
+        )
+    vmap_method = "sequential" if options.vmap_method == "auto" else options.vmap_method
+    return dataclasses.replace(
+        options, use_torch_vjp=False, vmap_method=vmap_method, copy_inputs=True
+    )
+
+
+def _captures_training_norm(target: Target, seen: Observation) -> bool:
+    """With `output_shapes`, no run shows in time that calls update a captured module."""
+    if seen.timing is not Timing.COMPILED or seen.recorded is None or target.is_module:
+        return False
+    modules = (vars(v) for v in seen.recorded.values() if kinds.is_a(v, torch.nn.Module))
+    return any(each.get("training") and each.get("track_running_stats") for each in modules)
+
+
+def _examine(
+    function: UserFunction, seen: Observation, arguments: tuple[Any, Any, Any, Any]
+) -> tuple[Findings, CapturedState]:
+    """Find the shapes by extra runs, which also show what the function does with its objects."""
+    target, statics = function.caller.target, function.caller.statics
+    own = pinning.with_own_values(statics, seen.mutable)
+    on_copies = copy.copy(function)
+    on_copies.caller = function.caller.with_statics(own.statics)
+    findings = probe(on_copies, *arguments, Purpose.EXAMINE, own.copies)
+    if isinstance(target, Trainable) and (buffers := _may_carry_gradients(target, findings)):
+        with signals.suppress_errors():  # Then it has no derivative at all.
+            tracked = probe(on_copies, *arguments, Purpose.GRADIENTS, own.copies).tracked
+            function.differentiate(buffers & tracked)
+
+    use = function.traits.captured_use or CapturedUse()
+    written = own.in_originals(findings.changed_values)
+    statics.note(CapturedUse(changed=written))
+    if use.has_memory and seen.timing is Timing.COMPILED and statics.recorded:
         # Compiled code is called again without the fresh value that the caller may have meant for
         # each call. So what the function writes to in a value and then reads starts anew each run.
-        restarted = pinning.value_entries(seen, effects)
-        statics.restart(restarted)
-        effects = {i: found for i, found in effects.items() if i not in dict(restarted)}
-    if not (effects and (twice.has_memory or twice.accumulation is not Accumulation.NONE)):
-        return CapturedState(seen.shares_state)
-    statics.note_state(effects)
-    is_updated = twice.has_memory or twice.accumulation is Accumulation.UPDATES
-    return CapturedState(seen.timing is Timing.COMPILED, is_updated, twice.has_memory)
+        nodes = statics.recorded.nodes
+        statics.restart(e for e in written if e[0] in nodes and type(nodes[e[0]].value) is not list)
+    if not (use.places.tensors or use.builds_on_writes):
+        return findings, CapturedState(seen.shares_state)
+    statics.note_state(use.places)
+    is_updated = use.has_memory or use.updates_tensors
+    return findings, CapturedState(seen.timing is Timing.COMPILED, is_updated, use.has_memory)
 
 
 def _may_carry_gradients(target: Trainable, findings: Findings) -> frozenset[int]:
