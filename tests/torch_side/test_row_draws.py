@@ -306,3 +306,9 @@ def test_per_example_gradients_of_a_module_in_training(name, recwarn, request):
     # On a GPU only cuDNN draws a recurrent layer's masks, and `torch.vmap` has no rule for it.
     on_gpu = jax.default_backend() == "gpu" or request.config.getoption("rehearse")
     assert any(w.category is FallbackWarning for w in recwarn) == (name == "recurrent" and on_gpu)
+
+
+def test_a_fill_in_a_vmap_of_the_users_own_differs_from_row_to_row():
+    fill = torch.vmap(lambda row: torch.empty_like(row).uniform_(), randomness="different")
+    rows = torch2jax(fill)(jnp.ones((3, 4)), rng=KEYS[0])
+    assert len(set(rows[:, 0].tolist())) == 3

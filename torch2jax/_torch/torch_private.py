@@ -754,9 +754,14 @@ plain_draws = functools.partial(
     ),
 )
 transform_depth: Callable[[], int] = STACKS[0][0]
-is_inside_vmap: Callable[[], bool] = functools.partial(
-    _C._dispatch_tls_is_dispatch_key_included, _C._parse_dispatch_key("FuncTorchVmapMode")
-)
+
+
+def is_inside_vmap() -> bool:
+    """Vmap's own dispatch key is on only while its level handles an operator, and not before."""
+    levels = _C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == _C._functorch.TransformType.Vmap for level in levels)
+
+
 # The derivative of a draw from a gamma distribution with respect to its concentration.
 gamma_slope: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = torch._standard_gamma_grad
 # The two halves of `Dirichlet.rsample`, which joins them in a function that `torch.func` refuses.
