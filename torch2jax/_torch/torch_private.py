@@ -9,7 +9,7 @@ import re
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter, methodcaller, or_
+from operator import attrgetter, or_
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -403,10 +403,6 @@ def script_code(value: object) -> str | None:
 
 
 # The autograd graph.
-
-
-# Each thread numbers the nodes that it makes, in order. A leaf's node has the largest number.
-node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
 def is_old_style(custom: Node) -> bool:
