@@ -11,6 +11,7 @@ from torch2jax import _errors
 from torch2jax._calling import containers, statics
 from torch2jax._calling.target import Target
 from torch2jax._jax import lowering, per_shard, primitive, sharding
+from torch2jax._modules.batch_statistics import refuse_synchronized
 from torch2jax._options import Options
 from torch2jax._runtime.runner import Runner
 from torch2jax._tracing import pinning
@@ -49,9 +50,10 @@ class Wrapper:
             raise _errors.BridgeError(f"{self._target.name}: {_errors.NESTED_CALL}")
         if self._examples.subclasses:
             call = self._examples.with_classes(call)
-        if self._options.out_specs is not None and (found := per_shard.placement(call.operands)):
-            return self._run_per_shard(call, *found)
-        return self._run_whole(call)
+        found = None if self._options.out_specs is None else per_shard.placement(call.operands)
+        if found or sharding.is_on_a_shard():
+            refuse_synchronized(self._target.name, [*self._target.roots, *call.mutable])
+        return self._run_per_shard(call, *found) if found else self._run_whole(call)
 
     def _run_whole(self, call: Call, outgrown: Signature | None = None) -> Outcome:
         seen = self._observer.observe(call.mutable)

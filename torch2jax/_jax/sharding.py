@@ -142,6 +142,12 @@ def _rows(value: ir.Value) -> list[int]:
     return value.type.shape[:1] if isinstance(value.type, ir.RankedTensorType) else []
 
 
+def is_on_a_shard() -> bool:
+    """Whether the caller is inside a `shard_map` or a `pmap` over several devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return any(mesh.shape[axis] > 1 for axis in mesh.manual_axes)
+
+
 def varying_everywhere(array: jax.Array) -> jax.Array:
     """Tell `shard_map` that each device has a value of its own."""
     axes = set(jax.sharding.get_abstract_mesh().manual_axes) - _varying_axes(jax.typeof(array))

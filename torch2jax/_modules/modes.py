@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torch2jax._modules.dataflow import Dataflow
 from torch2jax._modules.ownership import Ownership
 from torch2jax._modules.places import place_of, value_at
+from torch2jax._modules.provenance import Provenance
 from torch2jax._modules.weights import Weight, registered
 from torch2jax._torch import read_only, signals, torch_private
 from torch2jax._torch.tensors import has_memory
@@ -104,7 +104,7 @@ def drop_caches(template: torch.nn.Module, weights: Sequence[Weight]) -> Renewal
         return Renewal.DONE
     values = {weight.name: value_at(template, weight.name) for weight in weights}
     tensors = [tensor for _, tensor, _ in registered(template) if has_memory(tensor)]
-    flow = Dataflow()
+    flow = Provenance()
     with torch_private.plain_tensors():
         before = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
         for (

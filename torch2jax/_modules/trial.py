@@ -21,8 +21,8 @@ import torch
 from torch2jax._calling.target import Args, Arguments, Kwargs, Variation
 from torch2jax._errors import BridgeError
 from torch2jax._modules import tripwires
-from torch2jax._modules.dataflow import Dataflow, Source
 from torch2jax._modules.places import find_place, place_of
+from torch2jax._modules.provenance import Provenance, Source
 from torch2jax._modules.twins import Blueprint, Twin
 from torch2jax._objects import arrays, kinds, structure
 from torch2jax._objects.structure import Structure
@@ -63,7 +63,7 @@ class _Entry:
         self._copies = list(map(_copy, self.parts))
         self._counts = [True] * len(self.parts)
 
-    def forget_replaced(self, twin: Twin, flow: Dataflow) -> None:
+    def forget_replaced(self, twin: Twin, flow: Provenance) -> None:
         """Inside an object, a tensor that the next call has replaced without a use is a record."""
         kept = set(map(id, _parts_of(twin, self.value)))
         self._counts = [
@@ -106,7 +106,7 @@ class _Sandbox:
         arguments: Arguments,
         vary: Variation = torch.clone,
         seed: int = 0,
-        flow: Dataflow | None = None,
+        flow: Provenance | None = None,
     ) -> _Call | None:
         """None if the module raises."""
         with signals.suppress_errors():
@@ -118,7 +118,7 @@ class _Sandbox:
         arguments: Arguments,
         vary: Variation = torch.clone,
         seed: int = 0,
-        flow: Dataflow | None = None,
+        flow: Provenance | None = None,
     ) -> Sequence[object]:
         randomness.current().seed([seed])
         tensors = arguments.varied(vary)
@@ -128,7 +128,7 @@ class _Sandbox:
         with flow.following():
             return self._subject.invoke(self.twin, *arguments.build(tensors))
 
-    def _observe(self, results: Sequence[object], flow: Dataflow | None) -> _Call:
+    def _observe(self, results: Sequence[object], flow: Provenance | None) -> _Call:
         twin, subject = self.twin, self._subject
         assigned = {edit.name: edit.new for edit in twin.changes(self.tensors)}
         assigned |= self._attributes.assigned()
@@ -164,7 +164,7 @@ class Trial:
 
     def verdict(self) -> Verdict | None:
         """None if the module cannot be tried, since it fails on a new twin."""
-        sandbox, flow = _Sandbox(self._subject), Dataflow()
+        sandbox, flow = _Sandbox(self._subject), Provenance()
         weights = zip(self._subject.blueprint.weights, sandbox.tensors, strict=False)
         trainable = {weight.name: tensor for weight, tensor in weights if weight.trainable}
         flow.mark(trainable.values(), Source.WEIGHTS | Source.VIEW)
@@ -244,7 +244,7 @@ class Trial:
         """The module may take only particular values."""
         return next(filter(self._first_call, (unrelated, _perturbed)), None)
 
-    def _outlasts_its_sources(self, name: str, entry: _Entry, flow: Dataflow) -> bool:
+    def _outlasts_its_sources(self, name: str, entry: _Entry, flow: Provenance) -> bool:
         """Whether in torch it would keep old values, when the data or the weights have changed.
 
         A value with a graph serves one backward, and a part in eval mode is not being trained.
@@ -258,7 +258,7 @@ class Trial:
         return [part for at, part in parts if not at or name.startswith(f"{at}.")][-1].training
 
     def _read_among(
-        self, sandbox: _Sandbox, flow: Dataflow, first: _Call, names: set[str]
+        self, sandbox: _Sandbox, flow: Provenance, first: _Call, names: set[str]
     ) -> set[str]:
         """Which of these a later call reads before it has assigned them."""
         written = {name for name in names if first.left[name].is_written}
@@ -333,7 +333,7 @@ def _seed_for(vary: Variation) -> int:
     return 0 if vary is torch.clone else 1
 
 
-def _is_from_arguments(flow: Dataflow | None, value: object) -> bool:
+def _is_from_arguments(flow: Provenance | None, value: object) -> bool:
     if flow is None or not kinds.is_a(value, _VALUES):
         return False
     return Source.ARGUMENTS in flow.sources(value)

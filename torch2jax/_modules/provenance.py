@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch2jax._dtypes import is_inexact
 from torch2jax._objects import kinds
 from torch2jax._torch import torch_private
+from torch2jax._torch.tensors import tensors_in
 
 # These hand a tensor's values to Python, or to NumPy.
 _EXPORTS = frozenset(
@@ -26,7 +27,7 @@ class Source(enum.IntFlag):
     VIEW = enum.auto()  # It is on a weight's own memory. No operator passes this on.
 
 
-class Dataflow(torch.overrides.TorchFunctionMode):
+class Provenance(torch.overrides.TorchFunctionMode):
     """Inside `following`, each operator passes the sources of its inputs on to its results.
 
     Python's own arithmetic cannot be followed. Once it has got floats from the weights, any float
@@ -41,7 +42,7 @@ class Dataflow(torch.overrides.TorchFunctionMode):
         self._of_floats = self._of_everything = Source.NONE
 
     def mark(self, tensors: Iterable[object], sources: Source) -> None:
-        for tensor in _tensors(tensors):
+        for tensor in tensors_in(list(tensors)):
             memory = _memory(tensor)
             self._sources[memory] = self._sources.get(memory, Source.NONE) | sources
 
@@ -59,7 +60,7 @@ class Dataflow(torch.overrides.TorchFunctionMode):
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         self._used.clear()
-        torch_private.push_dispatch_mode(_Operators(self._run))
+        torch_private.push_dispatch_mode(torch_private.OperatorMode(self._run))
         try:
             with self:
                 yield
@@ -89,27 +90,13 @@ class Dataflow(torch.overrides.TorchFunctionMode):
         is_view = getattr(operator, "is_view", False) and name != "lift_fresh"
         sources = Source.NONE if is_view else self._of_everything
         takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
-        for tensor in _tensors([*args[takes_only_a_shape:], *kwargs.values()]):
+        for tensor in tensors_in([*args[takes_only_a_shape:], *kwargs.values()]):
             sources |= self.sources(tensor) & ~Source.VIEW
             self._used[_memory(tensor)] = True
         if sources:
             # An operator that works in place on a list of tensors returns nothing.
             self.mark(args[:1] if result is None and name.endswith("_") else [result], sources)
         return result
-
-
-class _Operators:
-    """Not a `TorchDispatchMode`: entering one sets process-wide flags, and imports the compiler."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, run: Callable[..., object]) -> None:
-        self._run = run
-
-    def __torch_dispatch__(
-        self, operator: object, types: object, args: object = (), kwargs: object = None
-    ) -> object:
-        return self._run(operator, args, kwargs or {})
 
 
 def _memory(tensor: Any) -> object:
@@ -119,11 +106,3 @@ def _memory(tensor: Any) -> object:
             return tensor.untyped_storage()
         except RuntimeError:  # It is sparse, or a wrapper of `torch.func`'s.
             return tensor
-
-
-def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if kinds.is_a(value, torch.Tensor):
-            yield value
-        elif kinds.is_a(value, list | tuple):
-            yield from _tensors(value)
