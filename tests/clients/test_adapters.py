@@ -11,7 +11,6 @@ from holders import WrapModule, in_every_holder, squared_error, train_in_torch
 from support import address, assert_close, tensor
 
 from torch2jax import torch2jax
-from torch2jax._objects import backup
 
 pytestmark = [pytest.mark.clients, pytest.mark.slow]
 
@@ -95,8 +94,7 @@ def test_the_base_is_followed_when_torch_moves_its_memory(base):
 
 
 @pytest.mark.parametrize("base", BASES)
-def test_a_base_that_is_too_large_to_back_up_stays_where_it_is(base, monkeypatch):
-    monkeypatch.setattr(backup, "_MOST_COPIED_BYTES", 0)
+def test_the_base_stays_where_it_is(base):
     net, twin = adapted(base), adapted(base)
     addresses = list(map(address, frozen_tensors(net)))
     seen = queue.SimpleQueue()
