@@ -4,16 +4,22 @@ import ast
 import importlib.metadata
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import textwrap
+import tomllib
 
+import jax
 import pytest
+import torch
+from packaging.requirements import Requirement
 
 import torch2jax
 from torch2jax import _native
 
 PACKAGE = pathlib.Path(torch2jax.__file__).parent
+CHECKOUT = pathlib.Path(__file__).parents[1]
 
 
 def run_bare(code, folder, *flags, **variables):
@@ -67,6 +73,13 @@ def import_errors(tmp_path_factory):
             except ImportError as error:
                 return str(error)
 
+        def lacking(module, name):
+            true = getattr(module, name)
+            delattr(module, name)
+            outcome = attempt()
+            setattr(module, name, true)
+            return outcome
+
         def pretending(module, name, value):
             true = getattr(module, name)
             setattr(module, name, value)
@@ -79,11 +92,14 @@ def import_errors(tmp_path_factory):
             "jaxlib": pretending(jaxlib, "__version__", "0.10.1"),
             "torch": pretending(torch, "__version__", "2.9.1+cu130"),
         }
+        outcomes["torch's name"] = lacking(torch._C, "_storage_address")
+        outcomes["jax's name"] = lacking(jax._src.core, "abstract_token")
+        outcomes["jax's import"] = lacking(jax._src.interpreters.partial_eval, "new_eqn_recipe")
+        outcomes["headers"] = pretending(sys.modules["torch2jax._native"], "JAXLIB_VERSION", "99.0")
         sys.modules["torch2jax._native"] = None
         outcomes["unbuilt"] = attempt()
         del sys.modules["torch2jax._native"]
         outcomes["nightly"] = pretending(torch, "__version__", "2.10.0a0+git1234567")
-        outcomes["headers"] = pretending(sys.modules["torch2jax._native"], "JAXLIB_VERSION", "99.0")
         print(outcomes)
         """
     return ast.literal_eval(run_bare(code, tmp_path_factory.mktemp("imports")))
@@ -96,6 +112,10 @@ def import_errors(tmp_path_factory):
         ("jaxlib", "needs jaxlib 0.10.2 or newer, but found 0.10.1. Upgrade jaxlib"),
         ("torch", "needs torch 2.10 or newer, but found 2.9.1+cu130. Upgrade torch"),
         ("headers", "reinstall torch2jax to rebuild it"),
+        ("torch's name", f"'_storage_address').\ntorch {torch.__version__} is probably too new"),
+        ("torch's name", "tested with torch 2.10 to 2.16"),
+        ("jax's name", f"'abstract_token').\njax {jax.__version__} is probably too new"),
+        ("jax's import", "tested with jax 0.10.2 to 0.12.2"),
         ("unbuilt", "native module is missing"),
     ],
 )
@@ -105,6 +125,41 @@ def test_an_unsupported_install_is_refused_at_import_with_the_remedy(import_erro
 
 def test_a_source_build_of_a_supported_torch_is_accepted(import_errors):
     assert import_errors["nightly"] is None
+
+
+def test_a_missing_name_that_only_a_convenience_needs_switches_that_off(tmp_path):
+    code = """
+        import jax, torch
+        from jax._src import compiler, dispatch
+
+        names = [(compiler, "_cache_read"), (dispatch, "xla_primitive_callable")]
+        hidden = [vars(module).pop(name) for module, name in names]
+        from torch2jax import torch2jax
+
+        for (module, name), value in zip(names, hidden):  # This JAX itself still needs them.
+            setattr(module, name, value)
+        double = torch2jax(lambda x: 2 * x)
+        print(jax.lax.scan(lambda x, _: (double(x), None), jax.numpy.ones(()), length=3)[0])
+        """
+    assert run_bare(code, tmp_path) == "8.0\n"
+
+
+@pytest.mark.parametrize(
+    ("python", "pin"),
+    [("3.11", "==0.10.2"), ("3.14", "==0.10.2"), ("3.15", "==0.11.1"), ("3.16", "")],
+)
+def test_each_python_builds_on_one_jaxlib(python, pin):
+    listed = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["build-system"]["requires"]
+    jaxlibs = [each for each in map(Requirement, listed) if each.name == "jaxlib"]
+    chosen = [each for each in jaxlibs if each.marker.evaluate({"python_version": python})]
+    assert [str(each.specifier) for each in chosen] == [pin]
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_a_build_for_windows_is_refused_before_any_compiler_is_sought(tmp_path):
+    command = ["cmake", "-S", CHECKOUT / "cpp", "-B", tmp_path, "-DCMAKE_SYSTEM_NAME=Windows"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode and "WSL" in done.stderr and "compiler" not in done.stdout
 
 
 def test_no_compiler_runs_at_import_or_at_the_first_call(tmp_path):
@@ -149,8 +204,7 @@ def test_both_layers_work_from_a_wheel_outside_the_checkout(tmp_path):
     if not any(importlib.metadata.distributions(name="pip")):
         pytest.skip("needs pip")
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
-    checkout = pathlib.Path(__file__).parents[1]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout], check=True)
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
     code = f"""

@@ -5,25 +5,25 @@ from torch2jax import _first_import
 # isort: split
 from torch2jax import _versions  # Before the rest, so that an unsupported version gets its message.
 
-# isort: split
-from torch2jax import _optimizations, stored  # noqa: F401
-from torch2jax._api.check import check
-from torch2jax._api.function import torch2jax
-from torch2jax._api.module import load_into, wrap_module
-from torch2jax._calling.containers import register_container
-from torch2jax._calling.records import Record
-from torch2jax._compat import old_pickles as _old_pickles
-from torch2jax._compat import peer as _peer
-from torch2jax._compat.peer import Size, compile_and_import_module
-from torch2jax._errors import FallbackWarning
-from torch2jax._jax.convert import dtype_t2j, j2t, t2j, tree_j2t, tree_t2j
-from torch2jax._jax2torch.function import jax2torch
-from torch2jax._jax2torch.module import JaxModule
-from torch2jax._programs.tape import set_tape_limit
+with _versions.explaining_missing_names():
+    from torch2jax import _optimizations, stored  # noqa: F401
+    from torch2jax._api.check import check
+    from torch2jax._api.function import torch2jax
+    from torch2jax._api.module import load_into, wrap_module
+    from torch2jax._calling.containers import register_container
+    from torch2jax._calling.records import Record
+    from torch2jax._compat import old_pickles as _old_pickles
+    from torch2jax._compat import peer as _peer
+    from torch2jax._compat.peer import Size, compile_and_import_module
+    from torch2jax._errors import FallbackWarning
+    from torch2jax._jax.convert import dtype_t2j, j2t, t2j, tree_j2t, tree_t2j
+    from torch2jax._jax2torch.function import jax2torch
+    from torch2jax._jax2torch.module import JaxModule
+    from torch2jax._programs.tape import set_tape_limit
+
+    _optimizations.install()
 
 __version__ = _versions.OWN
-
-_optimizations.install()
 
 torch2jax_with_vjp = torch2jax_without_vjp = wrap_torch_fn = torch2jax
 torch2jax_auto = _peer.with_positional_shapes(torch2jax)
