@@ -104,8 +104,8 @@ def on_the_cpu(f, x, w):
 
 
 def linearized(f, x, w):
-    y, push = func.linearize(lambda x: f(x, w.detach()), x.detach())
-    return y, push(torch.ones(3)), push(torch.arange(3.0))
+    y, push = func.linearize(lambda x: f(x, w.detach()), rows(x.detach()))
+    return y, push(torch.ones(4, 3)), push(rows(torch.arange(3.0)))
 
 
 def then_backward(transformed):
