@@ -1,5 +1,6 @@
 """What only a process of its own can measure: start-up, a first gradient and peak memory."""
 
+import gc
 import pathlib
 import re
 import subprocess
@@ -37,6 +38,7 @@ def _time_first_gradient(which: str) -> float:
     jax.block_until_ready(make_step(*w.mlp())())
     net, x = host_bound.llama()
     w.torch_step(net, x)()
+    gc.collect()  # Or the imports would decide which side meets the next full collection.
     start = time.perf_counter()
     jax.block_until_ready(make_step(net, x)())
     return time.perf_counter() - start

@@ -45,7 +45,13 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 def overflow(wide: torch.Tensor, dtype: torch.dtype) -> str | None:
     """The complaint if narrowing to `dtype` would change an integer."""
-    if is_inexact(dtype) or torch.equal(wide.to(dtype).to(wide.dtype), wide):
+    if is_inexact(dtype):
+        return None
+    if wide.dim() == 0:  # Each BatchNorm has such a counter, so this must be quick.
+        fits = torch.iinfo(dtype).min <= wide.item() <= torch.iinfo(dtype).max
+    else:
+        fits = torch.equal(wide.to(dtype).to(wide.dtype), wide)
+    if fits:
         return None
     return (
         f"holds {TO_JAX[wide.dtype]} values that do not fit {TO_JAX[dtype]}. "

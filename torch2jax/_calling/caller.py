@@ -69,7 +69,12 @@ class Caller:
             for name, parts in held.items()
             if parts and reach.is_only_written(value, name, parts)
         ]
-        holders = [node for node in nodes if not kinds.is_a(node.value, types.FunctionType)]
+        twinned = self.target.twinned_objects()  # What a twin stores goes when its graph does.
+        holders = [
+            node
+            for node in nodes
+            if not (kinds.is_a(node.value, types.FunctionType) or id(node.value) in twinned)
+        ]
         return logs + [each for node in holders for each in node.kind.watched(node.value)]
 
     def arguments(self, statics: Sequence[object], tensors: Tensors) -> tuple[Args, Kwargs]:

@@ -1,7 +1,7 @@
 """What is wrapped. This base is a plain function, and `_modules/` adds the two kinds of module."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,9 +63,9 @@ class Target:
         """Tensors among the `roots` whose values no call reads or changes: their names, by id."""
         return {}
 
-    def unchanging_tensors(self) -> set[int]:
-        """The ids of those tensors among the `roots` that no call can change."""
-        return set()
+    def twinned_objects(self) -> Container[int]:
+        """The ids of the objects among the `roots` of which a call gets copies."""
+        return ()
 
     @property
     def variant(self) -> Hashable:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -70,10 +70,9 @@ class ModuleTarget(Target):
     def code(self) -> Callable[..., object]:
         return bound(self.source, self.method or "forward")
 
-    def unchanging_tensors(self) -> set[int]:
+    def twinned_objects(self) -> Container[int]:
         blueprint = self._blueprint(*self.roots)
-        constants = blueprint.constants
-        return set(map(id, (*blueprint.placeholders, *constants.originals, *constants.dense)))
+        return blueprint.copied | set(map(id, blueprint.originals))
 
     def _blueprint(self, module: torch.nn.Module, method: Method) -> Blueprint:
         found = self._blueprints.get(id(module))

@@ -25,7 +25,8 @@ def _refusal(weight: Weight) -> BridgeError:
 
 def refuse_in_graph(nodes: Nodes, originals: Mapping[int, Weight]) -> None:
     """For every call. It finds a trainable weight by whatever route, if autograd saw it."""
-    leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]  # type: ignore[attr-defined]
+    of_leaves = [kind for kind in set(map(type, nodes)) if kind.__name__ == "AccumulateGrad"]
+    leaves = [node.variable for node in nodes if type(node) in of_leaves]  # type: ignore[attr-defined]
     for identity in filter(originals.__contains__, map(id, leaves)):
         raise _refusal(originals[identity])
 

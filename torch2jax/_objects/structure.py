@@ -74,6 +74,8 @@ class Structure:
         # For each of them: the id of its first holder, and that one's name for it.
         self._found_in: dict[int, tuple[int, str] | None] = {}
         self._places: dict[tuple[int, str], dict[int, int]] = {}  # For `path`, in a long list.
+        # An attribute of these types leads nowhere, so it needs no look unless it may be left out.
+        self._dead_ends = ATOMS - {str} if keeps_unnamed in (None, is_scalar) else frozenset()
         entries = self._visit([(root, None) for root in roots])
         while True:
             followed, entries = self._split_by_reach(entries)
@@ -103,7 +105,11 @@ class Structure:
                 self.closed[identity] = value
             else:
                 node = self.nodes[identity] = Node(value, kind, held)
-                entries += [(node, name) for name, parts in held.items() if parts]
+                entries += [
+                    (node, name)
+                    for name, parts in held.items()
+                    if len(parts) > 1 or (parts and type(parts[0]) not in self._dead_ends)
+                ]
         return entries
 
     def _split_by_reach(self, entries: list[tuple[Node, str]]) -> tuple[list[Any], list[Any]]:
