@@ -33,7 +33,8 @@ from torch2jax._tracing import pinning
 from torch2jax._tracing.arguments import Call, Examples
 from torch2jax._tracing.declared import declared_outputs
 from torch2jax._tracing.pinning import Observation, Observer, Timing
-from torch2jax._tracing.probe import Findings, Purpose, Sample, SampleValue, probe
+from torch2jax._tracing.probe import Findings, Purpose, Sample, SampleValue
+from torch2jax._tracing.symbolic import probe
 
 
 @dataclasses.dataclass
@@ -283,8 +284,6 @@ def _operands(
     specs, samples = [], []
     for operand, (name, example, trainable) in zip(call.operands, described, strict=False):
         dtype = _dtypes.to_torch(operand.dtype, f"{target.name}: {name}")
-        if not all(isinstance(size, int) for size in operand.shape):
-            raise TypeError(f"{target.name}: {name} has a symbolic shape, but torch needs sizes.")
         specs.append(Spec(name, operand.shape, dtype, (), trainable and _dtypes.is_inexact(dtype)))
         if example and _dtypes.canonical(example.dtype, x64) == dtype:
             dtype = example.dtype
