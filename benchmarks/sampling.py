@@ -51,8 +51,8 @@ def decoding(tokens: int = 4) -> Work:
     model = torch2jax(net)
 
     def next_token(forward: Callable[..., Any], carry: Carry) -> Carry:
-        output = forward(carry[0], past_key_values=carry[1])
-        return output.logits[:, -1:].argmax(-1), output.past_key_values
+        output = forward(carry[0], cache=carry[1])
+        return output.logits[:, -1:].argmax(-1), output.cache
 
     @torch.no_grad()
     def prompt() -> Carry:

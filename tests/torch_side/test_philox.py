@@ -107,6 +107,23 @@ def test_a_draw_does_not_depend_on_its_tensors_layout():
     assert_close(across, torch2jax(lambda: fill(torch.empty(3, 5)))(rng=KEY), 0)
 
 
+UNUSUAL = {
+    "complex": lambda: torch.view_as_real(torch.randn(3, dtype=torch.complex64)),
+    "sparse": lambda: torch.ones(3, 2).to_sparse_csr().normal_().to_dense(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(2)] * 3).normal_().to_padded_tensor(0),
+    "float16, in a range": lambda: torch.empty(3, 2, dtype=torch.float16).uniform_(2, 5),
+    "integers without bounds": lambda: torch.empty(3, 2, dtype=torch.int32).random_(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_tensor_follows_the_key_too(name):
+    f = torch2jax(UNUSUAL[name])
+    first, other, again = (np.asarray(f(rng=key)) for key in (KEYS[0], KEYS[1], KEYS[0]))
+    assert (first == again).all() and (first != other).all()
+
+
 def test_a_state_carries_the_count_and_a_seed_gives_plain_torchs_draws():
     def draws():
         first = torch.rand(4)
@@ -147,11 +164,26 @@ def test_invalid_arguments_get_torchs_own_error(name):
     assert str(plain.value) in str(bridged.value)
 
 
+IN_A_ROW = {
+    "dropout": lambda row: F.dropout(row.T),
+    "dropout of a constant": lambda row: row * F.dropout(torch.ones(8)),
+    "a factory": lambda row: row * torch.rand(8),
+    "a fill": lambda row: row * torch.empty_like(row).normal_(),
+    "multinomial": lambda row: row * torch.multinomial(row.detach(), 8, True),
+    "after a permutation": lambda row: row * torch.randperm(8) * torch.rand(8),
+}
+
+
 @pytest.mark.parametrize(("randomness", "different"), [("different", 3), ("same", 1)])
-def test_a_vmap_of_the_functions_own_keeps_its_rule(randomness, different):
-    noisy = lambda row: F.dropout(row) + torch.rand(40) + torch.empty_like(row).normal_()
-    rows = torch2jax(torch.vmap(noisy, randomness=randomness))(jnp.ones((3, 40)), rng=KEY)
+@pytest.mark.parametrize("name", IN_A_ROW)
+def test_a_vmap_of_the_functions_own_keeps_its_rule(name, randomness, different):
+    function, ones = torch.vmap(IN_A_ROW[name], randomness=randomness), jnp.ones((3, 5, 8))
+    if (name, randomness) == ("multinomial", "same"):
+        pytest.skip("torch refuses it")
+    f = lambda x, wrapped=torch2jax(function): wrapped(x, rng=KEY)
+    rows, step = f(ones), jax.jit(lambda x: jax.vjp(f, x))
     assert len(np.unique(rows, axis=0)) == different
+    assert_close([step(ones)[0] for _ in range(3)], [rows] * 3, 0)
 
 
 class PassOn(TorchDispatchMode):

@@ -39,6 +39,8 @@ def draw(call: RandomCall, stream: Stream, rows_of: RowsOf) -> torch.Tensor | No
     if operator is None or stream.generators or "out" in call.arguments:
         return None
     arguments = [value for name, value in call.arguments.items() if name != "generator"]
+    if not all(_is_dense_on_cpu(x) for x in arguments if isinstance(x, torch.Tensor)):
+        return None
     values = operator(stream, rows_of, *arguments)
     if values is None:
         return None
@@ -67,9 +69,10 @@ def _as_array(rows: torch.Tensor) -> np.ndarray:
         return (rows.float() if rows.itemsize < 4 else rows).numpy()
 
 
-def _has_values(tensor: torch.Tensor) -> bool:
+def _is_dense_on_cpu(tensor: torch.Tensor) -> bool:
     plain = unwrap(tensor)
-    return plain.dtype in _FLOATS and plain.is_cpu and (is_plain(plain) or has_memory(plain))
+    is_dense = (is_plain(plain) and not plain.is_nested) or has_memory(plain)
+    return is_dense and plain.is_cpu
 
 
 def _uniform(
@@ -99,7 +102,7 @@ def _fill_normal(
 
 def _normal(stream: Stream, rows_of: RowsOf, mean: Any, std: Any = 1.0) -> np.ndarray | None:
     tensors = [x for x in (mean, std) if isinstance(x, torch.Tensor)]
-    if not all(_has_values(x) and x.dtype == tensors[0].dtype for x in tensors):
+    if not all(x.dtype in _FLOATS and x.dtype == tensors[0].dtype for x in tensors):
         return None
     like = torch.broadcast_tensors(*tensors)[0]
     mean, std = (
@@ -131,7 +134,7 @@ def _bernoulli(
     if not isinstance(p, torch.Tensor):
         # Torch converts bytes to floats faster than it does booleans.
         return _run(_KERNELS.bernoulli, stream, like.shape, np.uint8, p) if 0 <= p <= 1 else None
-    if not _has_values(p):
+    if p.dtype not in _FLOATS:
         return None
     chances = _as_array(rows_of(p.expand(like.shape)))
     if not (chances.min(initial=0) >= 0 and chances.max(initial=0) <= 1):
@@ -159,7 +162,7 @@ def _integers(stream: Stream, _: RowsOf, like: torch.Tensor, *bounds: Any) -> np
 def _multinomial(
     stream: Stream, rows_of: RowsOf, weights: torch.Tensor, count: int, replacement: bool = False
 ) -> np.ndarray | None:
-    if not (_has_values(weights) and weights.dim() in (1, 2) and weights.numel()):
+    if not (weights.dtype in _FLOATS and weights.dim() in (1, 2) and weights.numel()):
         return None
     *distributions, categories = weights.shape
     if count <= 0 or (count > categories and not replacement):

@@ -346,7 +346,8 @@ class Draws:
         first = next((x for x in call.arguments.values() if isinstance(x, torch.Tensor)), None)
         if first is None or not self.is_on_cpu(first):
             return None
-        if not self.note_draw(call.arguments.get("generator")):
+        given = call.arguments.get("generator")
+        if self._has_just_given(given) or not self.note_draw(given):
             return None
         values = philox.draw(call, self.stream, _as_one_row)
         if values is None:
@@ -377,10 +378,15 @@ class Draws:
             return given
         if given is not None and given.device.type != "cpu":
             return None  # The device's own generator holds the seed.
-        # Under `torch.func.vjp` an operator may come here again, with the generator that it got.
-        if not (given and self._last_given and _are_same(given, self._last_given)):
+        if not self._has_just_given(given):
             (self._last_given,) = self.stream.next_generators()
         return self._last_given
+
+    def _has_just_given(self, generator: torch.Generator | None) -> bool:
+        """Under a transform an operator may come here again, with the generator that it got."""
+        if generator is None or self._last_given is None:
+            return False
+        return torch_private.identity(generator) == torch_private.identity(self._last_given)
 
     def _was_seeded_in_call(self, generator: torch.Generator) -> bool:
         """A generator that the function seeds afresh each time makes constants, not draws."""
@@ -412,10 +418,6 @@ class Draws:
 def _as_one_row(tensor: torch.Tensor) -> torch.Tensor:
     with torch_private.plain_draws():
         return unwrap(tensor).detach().unsqueeze(0).clone(memory_format=torch.contiguous_format)
-
-
-def _are_same(first: torch.Generator, second: torch.Generator) -> bool:
-    return torch_private.identity(first) == torch_private.identity(second)
 
 
 def _is_freshly_seeded(generator: torch.Generator) -> bool:
@@ -457,7 +459,8 @@ def with_plain_layout(dropout: Callable[..., T]) -> Callable[..., T]:
     contiguous, with which a seed would drop other elements under `grad` than outside it."""
 
     def run(tensor: torch.Tensor, *args: object, **kwargs: object) -> T:
-        _thread.dropout_input = tensor
+        # Under `torch.vmap` it is that copy on either side, and its rules must make the mask.
+        _thread.dropout_input = None if torch_private.is_inside_vmap() else tensor
         try:
             return dropout(tensor, *args, **kwargs)
         finally:

@@ -336,7 +336,7 @@ def _tensors(call: RandomCall) -> dict[str, torch.Tensor]:
 
 
 def _place(position: int, call: RandomCall) -> tuple[object, ...]:
-    return position, call.name, *(tensor.shape for tensor in _tensors(call).values())
+    return position, call.name, *(x.shape for x in _tensors(call).values() if not x.is_nested)
 
 
 class _GiveRowsToFills(torch.overrides.TorchFunctionMode):
@@ -402,6 +402,7 @@ def noting_layouts(function: Callable[[], T], layouts: Layouts) -> T:
             layouts[_place(next(positions), call)] = {
                 name: (x if name in call.written else torch.empty_like(unwrap(x))).stride()
                 for name, x in _tensors(call).items()
+                if x.layout == torch.strided and not x.is_nested
             }
         # Under vmap a draw inside a device's `native_dropout` takes no position. So the operator
         # runs here, where `note` is not told of inner draws either.

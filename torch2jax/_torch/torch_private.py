@@ -665,6 +665,7 @@ class _ShowInnerDraws(TorchDispatchMode):
 
 
 _beneath_modes = threading.local()  # The operator that `DrawKernels` is about to see a second time.
+_ON_CPU = [_C._parse_dispatch_key(f"{kind}CPU") for kind in ("", "SparseCsr", "NestedTensor")]
 # A tensor elsewhere may come with a scalar on the CPU, so the CPU's key alone says nothing.
 _OTHER_DEVICES = torch.DispatchKey.CUDA, torch.DispatchKey.Meta
 
@@ -728,7 +729,7 @@ class DrawKernels(_ThreadKernels):
             if _C._len_torch_dispatch_stack():
                 return _ShowInnerDraws(operator, self._key).around(proceed)
             return proceed()
-        on_cpu = keys.has(torch.DispatchKey.CPU) and not any(map(keys.has, _OTHER_DEVICES))
+        on_cpu = any(map(keys.has, _ON_CPU)) and not any(map(keys.has, _OTHER_DEVICES))
         if on_cpu or given.get("generator") is not None:
             generator, position = self._choose(given.get("generator")), names.index("generator")
             if position < len(args):
