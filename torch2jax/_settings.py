@@ -9,6 +9,7 @@ OPTIMIZATIONS = (
     "plain_autograd",
     "shared_inputs",
     "in_place_gradients",
+    "in_place_operands",
     "hessian_products",
     "skipped_products",
 )
@@ -24,6 +25,8 @@ class Thresholds:
     in_place_gradient_bytes: int = 8 * 2**20
     # Watching one autograd node for such a gradient takes about as long as copying this much.
     in_place_bytes_per_node: int = 2**20
+    # From this total, the operands that a function returns are worth leaving the native path for.
+    in_place_operand_bytes: int = 2**20
     # With fewer elements in its cotangent, a matrix product costs less than skipping it does.
     skipped_product_elements: int = 2**15
 

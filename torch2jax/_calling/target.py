@@ -77,6 +77,10 @@ class Target:
         """The callable whose parameters name the arguments."""
         return self.source
 
+    def expects_trial(self, traits: FunctionTraits) -> bool:
+        """Whether other signatures' calls have left something that this one has yet to meet."""
+        return False
+
     def note_vmap(self, row_shapes: Sequence[tuple[int, ...]]) -> None:
         """A `jax.vmap` maps arguments with rows of these shapes, and none of the weights."""
 

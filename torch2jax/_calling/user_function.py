@@ -125,7 +125,13 @@ class UserFunction(Program):
 
     @functools.cached_property
     def _digest(self) -> str:
-        types = (self.inputs, self.outputs, self.widened, self.options.autocast)
+        types = (
+            self.inputs,
+            self.outputs,
+            self.widened,
+            self.output_aliases,
+            self.options.autocast,
+        )
         return f"{types}{self.caller.digest()}"
 
     def end_tracing(self) -> None:
@@ -140,6 +146,9 @@ class UserFunction(Program):
     @functools.cached_property
     def _containers(self) -> list[object]:
         return self.caller.containers()
+
+    def expects_trial(self) -> bool:
+        return self.caller.target.expects_trial(self.traits)
 
     def note_vmap(self, mapped: Indices) -> None:
         arguments = [index for index in mapped if index < len(self.inputs) - self.seeded]
@@ -211,7 +220,8 @@ class UserFunction(Program):
     ) -> T:
         """The one place where the user's code is called, but for the native path."""
         attempt = run.attempt
-        arguments = self.as_arguments(tensors, attempt.plan.first_run or attempt.plan.seeks_writes)
+        is_revealing = attempt.plan.first_run or attempt.plan.seeks_writes
+        arguments = self.as_arguments(tensors, is_revealing, attempt.observed.overwritten_inputs)
         if self.options.autocast is not None:
             _set_autocast(self.options.autocast, attempt.device)
         randomness.before_user_code()
@@ -291,11 +301,13 @@ class UserFunction(Program):
             return self.updated_inputs
         return traits.written_inputs | traits.kept_inputs | self.updated_inputs
 
-    def as_arguments(self, tensors: Tensors, is_revealing: bool = False) -> list[torch.Tensor]:
+    def as_arguments(
+        self, tensors: Tensors, is_revealing: bool = False, in_place: Container[int] = ()
+    ) -> list[torch.Tensor]:
         """The operands as the user's code wants them."""
         arguments, cloned = list(tensors), self.cloned_inputs()
         for index in cloned:
-            if index < len(arguments) and index not in self.widened:
+            if index < len(arguments) and index not in self.widened and index not in in_place:
                 arguments[index] = arguments[index].clone()
         for index, dtype in self.widened.items():
             arguments[index] = wide = arguments[index].to(dtype, copy=True)

@@ -102,7 +102,7 @@ def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
 
         def call(results: sharding.Types, operands: sharding.Arrays) -> sharding.Arrays:
             types = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
-            rule = functools.partial(emit, program.may_draw)
+            rule = functools.partial(emit, program.may_draw, {})
             return _shard_p.bind(*operands, types=types, rule=rule)
 
         # XLA cannot see into the split call, so a constant tells it apart from all others.
@@ -115,13 +115,20 @@ def lower(ctx: Any, *operands: Any, program: Program) -> Sequence[Any]:
     unseeded = not (program.function.seeded or program.differentiates)
     # XLA would drop a call whose results are all empty, though on other data they may not be.
     is_empty = not any(aval.size for aval in ctx.avals_out)
-    return emit((unseeded or is_empty) and not partitioned, ctx, *operands)
+    return emit((unseeded or is_empty) and not partitioned, program.output_aliases, ctx, *operands)
 
 
 def _custom_call(
-    name: str, attributes: Mapping[str, object], has_side_effect: bool, ctx: Any, *operands: Any
+    name: str,
+    attributes: Mapping[str, object],
+    has_side_effect: bool,
+    aliases: Mapping[int, int],
+    ctx: Any,
+    *operands: Any,
 ) -> Sequence[Any]:
-    rule = jax.ffi.ffi_lowering(TARGET, has_side_effect=has_side_effect)
+    rule = jax.ffi.ffi_lowering(
+        TARGET, has_side_effect=has_side_effect, operand_output_aliases=aliases
+    )
     fence = _fence if _is_cuda(ctx.module_context) else list
     fenced = fence(operands)
     with _location(ctx, name):

@@ -185,6 +185,10 @@ class ModuleTarget(Target):
             call = functools.partial(keeping_hooks, blueprint.hooks, twin.own, call)
         return patches.without_attention_fast_path(call) if blueprint.has_attention else call()
 
+    def expects_trial(self, traits: FunctionTraits) -> bool:
+        history = self._history
+        return bool(history.revision) and history.tried_by(traits).revision != history.revision
+
     def _refuse_lost_state(
         self,
         blueprint: Blueprint,

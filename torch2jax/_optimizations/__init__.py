@@ -6,6 +6,7 @@ from torch2jax import _settings
 from torch2jax._optimizations import (
     hessian_products,
     in_place_gradients,
+    in_place_operands,
     plain_autograd,
     shared_inputs,
     skipped_products,
@@ -17,7 +18,7 @@ from torch2jax._runtime.strategies import STAND_INS
 
 @functools.cache  # The package may be imported or reloaded again.
 def install() -> None:
-    for optimization in (shared_inputs, in_place_gradients, skipped_products):
+    for optimization in (shared_inputs, in_place_gradients, in_place_operands, skipped_products):
         if optimization.__name__.rpartition(".")[2] not in _settings.DISABLED:
             OPTIMIZATIONS.append(optimization.optimizer_for)
     if "plain_autograd" not in _settings.DISABLED:

@@ -1,7 +1,7 @@
 """One try at running a program: a frozen `Plan` goes in, and an `Observed` comes back."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,8 @@ class Observed:
     # Whether a derivative was zero because no result had a graph. None unless a first run looked.
     lacks_graph: bool | None = None
     written_inputs: Sequence[int] = ()
+    # Those that it got writable in XLA's memory. Their old values are lost to another attempt.
+    overwritten_inputs: Set[int] = frozenset()
     kept_inputs: Sequence[int] = ()  # Those that something still held when it had returned.
     # The names of the tensors that a module keeps in torch, and wrote to.
     written_constants: frozenset[str] = frozenset()
@@ -79,6 +81,10 @@ class Plugin:
     def inputs_to_share(self, in_xlas_memory: dict[int, torch.Tensor]) -> Container[int]:
         """The inputs that a graph may point at although it outlives the call."""
         return ()
+
+    def inputs_to_overwrite(self, in_xlas_memory: dict[int, torch.Tensor]) -> Set[int]:
+        """The inputs that the function may write to where they lie."""
+        return frozenset()
 
     def note_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
         """These are what the program gets."""

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -98,6 +98,9 @@ class RootFunction(Protocol):
     def watch_captured(self) -> Callable[[Container[int]], bool]:
         """A question for later: whether what it captures may have got one of these storages."""
 
+    def expects_trial(self) -> bool:
+        """Whether its next call will have to be repeated, after a trial of its module."""
+
     def note_vmap(self, mapped: Indices) -> None:
         """A `jax.vmap` maps these operands of a program, which may deserve a warning."""
 
@@ -116,6 +119,7 @@ class Program:
     linear: Indices = ()  # Operands in which it is linear.
     inputs_in_graph = 0  # Leading operands that it does not read if its graph is on the tape.
     shared = False  # Whether one run stands for many, so that it must not draw.
+    output_aliases: Mapping[int, int] = {}  # For an operand, the result that shares its buffer.
     skipped = False  # Whether its results are zeros that need no call.
     needs_autograd = False  # Whether `torch.func.vjp` cannot record its graph.
     can_push_by_pulls = False  # Whether it is forward mode of the first order.

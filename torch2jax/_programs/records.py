@@ -61,6 +61,8 @@ class FunctionTraits:
     # Whether it may ask for the address of any tensor, and so must get none that is read-only.
     needs_addresses: bool = False
     avoids_cudnn: bool = False
+    # Whether a call could not be repeated, because it had updated an operand in XLA's memory.
+    avoids_overwriting: bool = False
     # Why `torch.func.vjp` cannot differentiate it, if it cannot.
     why_autograd: str = ""
     # Counts the times that a call has taught something, here or in a program's history.

@@ -63,6 +63,8 @@ def _attempts(
                 _take_back(attempt)
             if not again:
                 raise
+            if attempt.observed.overwritten_inputs:
+                raise search.refuse_repeat(attempt, error) from error
         else:
             if is_repeat or program.leaves_no_trace:
                 _take_back(attempt)

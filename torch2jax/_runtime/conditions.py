@@ -120,7 +120,8 @@ def verify(
         return
     attempt.observed.drew |= draws.happened
     tokens = (index for index, spec in enumerate(program.outputs) if spec.is_token)
-    draws.rule_out_aliases(inquiry, _without(results, tokens))
+    if not attempt.observed.overwritten_inputs:  # It would take another attempt.
+        draws.rule_out_aliases(inquiry, _without(results, tokens))
     # The first two teach the function's traits something, and the next attempt knows better.
     traits = program.function.traits
     if attempt.observed.hooks.met_compiled_code and not traits.calls_compiled_code:

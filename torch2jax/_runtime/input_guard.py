@@ -45,13 +45,17 @@ class InputGuard:
             self._versions = list(map(torch_private.version, inputs))
             if not attempt.plan.may_tape:
                 self._copies = {index: watch_storage(inputs[index]) for index in large}
+        elif self._program.output_aliases:
+            for plugin in attempt.plugins:
+                attempt.observed.overwritten_inputs |= plugin.inputs_to_overwrite(in_xlas_memory)
         for index in () if is_revealing else large:
             # A taped graph outlives the call, and so XLA's loan of its memory.
             if attempt.plan.may_tape and not any(index in indices for indices in lent):
                 inputs[index] = inputs[index].clone()
             else:
                 self._shared[index] = watch_storage(inputs[index])
-            read_only.mark(inputs[index])
+            if index not in attempt.observed.overwritten_inputs:
+                read_only.mark(inputs[index])
         for plugin in attempt.plugins:
             plugin.note_inputs(inputs)
 

@@ -145,6 +145,16 @@ class StrategySearch:
             return False
         return True
 
+    def refuse_repeat(self, attempt: Attempt, cause: BaseException) -> _errors.BridgeError:
+        """The error for an attempt that should be repeated, but has overwritten its operands."""
+        self._program.function.traits.avoids_overwriting = True
+        name = self._program.inputs[min(attempt.observed.overwritten_inputs)].name
+        return _errors.BridgeError(
+            f"did something that no earlier call had ({_errors.summary(cause)}), for which it must "
+            f"be run again. But it updates {name} in place, in JAX's memory, so the old values are "
+            "gone. Later calls work on copies. To have all calls do so, pass copy_inputs=True."
+        )
+
     def _make_room(self, attempt: Attempt) -> bool:
         device = self._device.torch_device
         helps = (

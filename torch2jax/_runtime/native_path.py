@@ -37,7 +37,12 @@ def native_call_for(program: Program) -> NativeCall | None:
     """None unless `run_call`, after the first run, would do no more than call it."""
     if not isinstance(program, UserFunction) or "native_path" in _settings.DISABLED:
         return None
-    if program.seeded or program.options.autocast or program.options.stateful:
+    if (
+        program.seeded
+        or program.output_aliases
+        or program.options.autocast
+        or program.options.stateful
+    ):
         return None
     caller, expected, traits = program.caller, program.expected, program.traits
     limit = _settings.THRESHOLDS.copied_input_bytes

@@ -23,6 +23,7 @@ from torch2jax._runtime.buffers import TensorBuffers
 from torch2jax._runtime.call import run_call
 from torch2jax._torch import randomness, signals, thread_state, torch_private
 from torch2jax._torch.devices import device_for
+from torch2jax._tracing.output_aliases import Returned, returned_operands
 
 SampleValue = torch.Tensor | jax.Array | np.ndarray | np.generic | None
 
@@ -47,6 +48,7 @@ class Findings(NamedTuple):
     written: Set[int] = frozenset()  # Those that it wrote to, if only the same values.
     in_place: Set[int] = frozenset()  # Those that it changed without replacing them.
     tracked: Set[int] = frozenset()  # Those whose new values require grad.
+    returned: Returned = types.MappingProxyType({})  # The operands that are results too.
     leaves: Sequence[object] = ()  # Copies of those of the result.
     weights: Mapping[int, object] = types.MappingProxyType({})  # As a real call has left them.
     changed_values: Set[tuple[int, str]] = frozenset()  # The entries of static arguments.
@@ -126,7 +128,10 @@ class _ShapeRun(Derived):
                 written.add(index)
         in_place = {index for index in changed if has_changed(given[index], arguments[index])}
         tracked = {index for index, new in left.items() if getattr(new, "requires_grad", False)}
-        findings = Findings(structure, outputs, changed, changed | written, in_place, tracked)
+        returned = returned_operands(arguments, result, left)
+        findings = Findings(
+            structure, outputs, changed, changed | written, in_place, tracked, returned
+        )
         leaves = copied_leaves(result)
         if not self.leaves_no_trace:
             weights = {index: copied_leaves(new)[0] for index, new in left.items()}

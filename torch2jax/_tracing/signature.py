@@ -32,6 +32,7 @@ from torch2jax._torch import signals, thread_state
 from torch2jax._tracing import pinning
 from torch2jax._tracing.arguments import Call, Examples
 from torch2jax._tracing.declared import declared_outputs
+from torch2jax._tracing.output_aliases import aliases_for
 from torch2jax._tracing.pinning import Observation, Observer, Timing
 from torch2jax._tracing.probe import Findings, Purpose, Sample, SampleValue
 from torch2jax._tracing.symbolic import probe
@@ -123,6 +124,8 @@ def build(
         captured = CapturedState(has_memory=captured.has_memory)
     captured = captured._replace(is_transformed=not is_eager)
     whole = function.returning(expected, updated, options, weakref.ref(executables), captured)
+    if not is_eager:  # An eager call donates nothing.
+        whole.output_aliases = aliases_for(whole, findings.returned, updated)
     if not is_call:
         return Signature(whole, executables), None
     is_steady = earlier is None or earlier.signature.function.outputs == whole.outputs
