@@ -16,6 +16,8 @@ from torch2jax import __version__, _native, j2t, jax2torch, torch2jax, wrap_modu
 from torch2jax._jax.convert import torch_device
 from torch2jax._settings import THRESHOLDS
 
+_Weights = dict[str, jax.Array]
+
 
 def _batched_gradient(device: torch.device) -> None:
     f = torch2jax(lambda x: (x * x.sin()).sum())
@@ -53,7 +55,7 @@ def _compare_steps(net: nn.Module, twin: nn.Module, device: torch.device) -> Non
     apply, params, state = wrap_module(net)
     x = torch.randn(32, 256, device=device)
 
-    def loss(params: dict[str, jax.Array], state: object, x: jax.Array) -> tuple[jax.Array, object]:
+    def loss(params: _Weights, state: _Weights, x: jax.Array) -> tuple[jax.Array, _Weights]:
         y, state = apply(params, state, x)
         return jnp.mean(jnp.sin(y)), state
 

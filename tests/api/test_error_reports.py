@@ -18,6 +18,12 @@ NANS = jnp.full((200, 3), jnp.nan)
 DISPATCH = r"torch2jax/_(calling|programs|modules)|torch/(_|autograd|nn/modules/(module|container))"
 
 
+@pytest.fixture(autouse=True)
+def validating(monkeypatch):
+    """As by default. The first `torch.compile` in a process switches that off."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
 class Density(nn.Module):
     def forward(self, x):
         return Normal(x, 1.0).log_prob(torch.zeros(())).sum()
