@@ -147,7 +147,9 @@ class WriteWatch:
 
     def _before_write(self, tensor: torch.Tensor, call: OperatorCall) -> None:
         key = storage_key(tensor)
-        place = key, tensor.storage_offset(), tensor.shape, tensor.stride(), call[1:]
+        has_strides = tensor.layout == torch.strided and not tensor.is_nested
+        view = (tensor.storage_offset(), tensor.shape, tensor.stride()) if has_strides else None
+        place = key, view, call[1:]
         if place in self.log.writes:
             self.log.writes[place].is_from_inputs |= call.is_from_inputs
             return
