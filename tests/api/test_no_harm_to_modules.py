@@ -199,3 +199,20 @@ def test_a_small_list_of_layers_that_no_code_names_still_gets_the_calls_weights(
     doubled = {name: 2 * value for name, value in params.items()}
     assert_close(apply(doubled, state, X)[0], 2 * net(tensor(X)))
     assert_like_torch(torch2jax(net), net)
+
+
+@in_ways("frozen", "apply")
+def test_a_trial_leaves_nothing_in_a_tensor_that_a_hook_writes_to(way):
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(3.0)
+        return self.linear(x) * self.table
+
+    def gather(module, args):
+        total.add_(args[0].detach().sum(0))
+
+    net, total = Forward(forward, table=None), torch.zeros(3)
+    net.linear.register_forward_pre_hook(gather)
+    with pytest.raises(RuntimeError, match=r"keeps state in .*total"):
+        jax.jit(bridged(way, net))(X)
+    assert not total.any()

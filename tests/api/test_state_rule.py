@@ -24,11 +24,20 @@ def by_operator(indices):
 
 
 def by_python(indices):
+    return torch.tensor([int(index) for index in indices])
+
+
+def by_list(indices):
     return torch.tensor(indices.tolist())
 
 
+OWN_TOLIST = pytest.mark.cpu_only("the rehearsal's own tolist is hidden from function modes")
+
+
 @in_ways("frozen", "apply")
-@pytest.mark.parametrize("derive", [by_operator, by_python])
+@pytest.mark.parametrize(
+    "derive", [by_operator, by_python, pytest.param(by_list, marks=OWN_TOLIST)]
+)
 def test_what_is_kept_from_the_first_integers_is_state(way, derive, jit):
     def forward(self, x, indices):
         if self.order is None:
@@ -256,6 +265,18 @@ def test_records_and_caches_of_any_kind_work(way, forward):
     net = Forward(forward, outputs=[], table=table, notes=Notes(), work=torch.zeros(4, 3))
     assert_like_torch(bridged(way, net), copy.deepcopy(net))
     assert not (net.outputs or table["train/loss"] or net.work.any())
+
+
+@in_ways("frozen", "apply")
+def test_a_module_that_is_compiled_whole_may_keep_records(way):
+    def forward(self, x):
+        self.last = self.linear(x).sin()
+        self.log.append(x.detach())
+        return self.last
+
+    net = Forward(forward, last=None, log=[])
+    f = jax.jit(bridged(way, torch.compile(net, backend="eager", fullgraph=True)))
+    assert_close([f(X) for _ in range(3)], [net(tensor(X))] * 3)
 
 
 def test_a_frozen_module_may_fill_a_buffer_once_and_note_that():

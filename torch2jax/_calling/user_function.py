@@ -268,7 +268,13 @@ class UserFunction(Program):
             return build(with_grad(varied) if needs_grad else varied)
 
         wide = [x.to(self.widened.get(index, x.dtype)) for index, x in enumerate(tensors)]
-        need.trial(wide[: self.weights], Arguments(wide[self.weights :], prepare))
+        arguments = Arguments(wide[self.weights :], prepare)
+        # The twins are thrown away, but a hook of theirs may write to the user's other objects.
+        watched = WatchedRun(self.caller.captured())
+        try:
+            watched.run(wide, lambda: need.trial(wide[: self.weights], arguments))
+        finally:
+            watched.log.take_back(also=lambda _: True)
 
     def _examine(self, run: Run, tensors: Tensors) -> None:
         def step(arguments: list[torch.Tensor], given: Tensors, run: Run) -> list[object]:

@@ -96,6 +96,7 @@ def _on_compiled_code(original: Callable[[object], object]) -> Callable[[object]
         hooks = _thread.hooks
         if compiler and hooks and hooks.runs_compiled_code_eagerly:
             hooks.met_compiled_code = True
+            torch_private.count_as_compiled()
             return None
         if compiler and hooks and hooks.before_compiled_code:
             hooks.before_compiled_code()

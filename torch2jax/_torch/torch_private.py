@@ -349,6 +349,13 @@ def operator_name(value: object) -> str | None:
     return str(value) if issubclass(type(value), kinds) else None
 
 
+def count_as_compiled() -> None:
+    """Code that `fullgraph=True` has made raises if, by its end, no frame was compiled."""
+    set_count = getattr(_C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if set_count and set_count(-1) >= 0:  # A negative count means that torch is not counting.
+        set_count(1)
+
+
 def _compiler_of(function: types.FunctionType) -> Any:
     if function.__globals__.get("__name__") == COMPILED_CODE_ENTRY[0]:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
