@@ -328,6 +328,35 @@ def test_a_first_derivative_runs_it_once(transform, slopes, jit):
     assert [step(1.0) for _ in range(3)] == slopes
 
 
+def remembering(keep):
+    last = [torch.ones(())]
+
+    def step(x):
+        result, last[0] = x * last[0], keep(2 * x)
+        return result
+
+    return torch2jax(step, stateful=True, output_shapes=lambda x: x)
+
+
+@pytest.mark.parametrize("share_of_first", [lambda y: y, lambda y: 0.0])
+def test_a_gradient_from_call_to_call_through_the_state_is_refused(share_of_first, jit):
+    def slope(f):
+        return jax.block_until_ready(jit(jax.grad(lambda x: share_of_first(f(x)) + f(x)))(3.0))
+
+    with pytest.raises(RuntimeError, match="cannot differentiate from one call to the other"):
+        slope(remembering(lambda state: state))
+    assert slope(remembering(torch.detach)) == share_of_first(1) + 6
+
+
+def test_a_call_without_results_must_get_constants():
+    seen = []
+    log = torch2jax(lambda x: seen.append(float(x)), stateful=True, output_shapes=())
+    with pytest.raises(NotImplementedError, match="stop_gradient"):
+        jax.grad(lambda x: (log(x), x)[1])(2.0)
+    assert jax.grad(lambda x: (log(jax.lax.stop_gradient(x)), x)[1])(3.0) == 1
+    assert seen == [3]
+
+
 def pulled_twice(f, x):
     pull = jax.vjp(f, x)[1]
     return pull(1.0), pull(2.0)

@@ -22,7 +22,11 @@ class Bridged:
             self._apply, self.params, self.state = wrapped
         else:
             closure = lambda *args, **kwargs: net(*args, **kwargs)
-            function = torch2jax(net if way is Way.FROZEN else closure, *examples)
+            options = {}
+            if entry.declared_stateful:
+                result = entry.new_module(training)(*entry.batch(-1).args)
+                options = {"stateful": True, "output_shapes": result}
+            function = torch2jax(net if way is Way.FROZEN else closure, *examples, **options)
             self._apply = lambda params, state, *args, **kwargs: (function(*args, **kwargs), {})
             self.params, self.state = {}, {}
 
@@ -57,8 +61,13 @@ class Bridged:
         return sorted(name for name in before | now if before.get(name) != now.get(name))
 
     def _forward(self, params, state, batch, key):
-        kwargs = batch.kwargs | self.entry.static | ({} if key is None else {"rng": key})
-        output, state = self._apply(params, state, *batch.args, **kwargs)
+        def call(*args, **kwargs):
+            nonlocal state
+            kwargs |= self.entry.static | ({} if key is None else {"rng": key})
+            output, state = self._apply(params, state, *args, **kwargs)
+            return output
+
+        output = self.entry.program(call, self.net, *batch.args, **batch.kwargs)
         return arrays.results_of(self.entry, output), state
 
     def _value(self, forward, index):

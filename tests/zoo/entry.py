@@ -53,6 +53,9 @@ class Entry:
     draw: Callable[[], Inputs]
     # Replaces `draw` where integer inputs would leave a way without `params` no gradient to check.
     draw_floats: Callable[[], Inputs] | None = None
+    # One step of the user's program. It gets a function that calls the model, the module itself,
+    # and the inputs. In JAX the whole of it is traced at once.
+    program: Callable = lambda call, net, *args, **kwargs: call(*args, **kwargs)
     # Keyword arguments that are not tensors.
     static: Mapping = dataclasses.field(default_factory=dict)
     # The keys of the result that are compared and differentiated. By default, all are.
@@ -73,6 +76,7 @@ class Entry:
     # The fields below are for remedies.
     called_once: bool = False
     with_examples: bool = False
+    declared_stateful: bool = False
     # Options that only `wrap_module` takes. With any, it stands in for the other ways.
     module_options: Mapping = dataclasses.field(default_factory=dict)
 

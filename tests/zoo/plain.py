@@ -1,5 +1,6 @@
 """The reference: a twin of the entry's module, called in plain torch."""
 
+import functools
 import operator
 
 import torch
@@ -87,7 +88,8 @@ class Plain:
     def _call(self, batch, index):
         generators.follow_key(index)
         before = generators.fingerprint()
-        output = self.net(*batch.args, **batch.kwargs, **self.entry.static)
+        call = functools.partial(self.net, **self.entry.static)
+        output = self.entry.program(call, self.net, *batch.args, **batch.kwargs)
         self.drew |= generators.fingerprint() != before
         return arrays.results_of(self.entry, output)
 

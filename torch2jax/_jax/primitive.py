@@ -100,6 +100,12 @@ def _jvp(primals: Arrays, tangents: Values, *, program: Program) -> tuple[Arrays
         if spec.differentiable and type(tangents[index]) is not ad.Zero
     )
     of = tuple(index for index, spec in enumerate(program.outputs) if spec.differentiable)
+    if wrt and not of and program.function.options.stateful:
+        raise NotImplementedError(
+            f"{program.function.name}: is stateful and has no result to differentiate, so a "
+            "gradient through what it stores would be lost. Apply jax.lax.stop_gradient to its "
+            "arguments, or return that state and pass it to the call that reads it."
+        )
     if not (wrt and of):
         outputs, of, moved = bind(program, primals), (), []
     elif set(wrt) <= set(program.linear):

@@ -56,7 +56,23 @@ class Taped(Derived):
         return [*graph.outputs, token]
 
     def untaped(self) -> Program:
-        return self.inner
+        return (
+            self.inner.derive(Tracked, self.wrt) if self.function.options.stateful else self.inner
+        )
+
+
+class Tracked(Derived):
+    """A stateful forward without a backward. Autograd shows if a later call uses what it stores."""
+
+    label = "tracked"
+
+    def __init__(self, inner: Program, wrt: Indices) -> None:
+        super().__init__(inner, wrt)
+        self.wrt = wrt
+        self.records = True
+
+    def __call__(self, run: Run, tensors: Tensors) -> Tensors:
+        return stored_tensors.record(run, self.inner, tensors, self.wrt).outputs
 
 
 class Skipped(Derived):

@@ -1,4 +1,4 @@
-"""Refuses a derivative that would pass from one call to another through a captured module.
+"""Refuses a derivative that would pass from one call to another through a captured object.
 
 A recurrent cell may keep its hidden state, and read it in the next call. JAX sees two unrelated
 calls, so it would drop that term of the gradient. A tensor that is only stored, as a hook stores
@@ -9,20 +9,31 @@ import weakref
 from collections.abc import Hashable
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch2jax._errors import BridgeError
 from torch2jax._programs import audit
 from torch2jax._programs.graph import Graph
-from torch2jax._programs.program import Body, Indices, Run, Tensors
+from torch2jax._programs.program import Body, Indices, Program, Run, Tensors
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import unwrap
 
 # For an entry of a captured object: the tensors that a differentiated call has left in it. That
 # call's graph has the same list in `Graph.stored`, which its backward empties.
 _pending: dict[Hashable, list[weakref.ref[torch.Tensor]]] = {}
+# The differentiated inputs of stateful calls. Nothing watches where such a call stores a tensor,
+# but plain autograd records it, so that whatever it stores leads back to these.
+_inputs_of_stateful_calls = WeakIdKeyDictionary()
+
+_REFUSAL = (
+    "reads a tensor that an earlier call has left in a captured object, and JAX cannot "
+    "differentiate from one call to the other that way. Wrap the whole loop as one function, or "
+    "pass that state in and return it. If it is meant as a constant, store its .detach(), or "
+    "apply jax.lax.stop_gradient to that call's arguments."
+)
 
 
-def record(run: Run, forward: Body, inputs: Tensors, wrt: Indices) -> Graph:
+def record(run: Run, forward: Program, inputs: Tensors, wrt: Indices) -> Graph:
     """The graph of a program that calls the user's function."""
     if run.held is not None:  # The outermost derivative answers for this one.
         return Graph(run, forward, inputs, wrt)
@@ -35,6 +46,12 @@ def record(run: Run, forward: Body, inputs: Tensors, wrt: Indices) -> Graph:
         stored = {entry: [*map(weakref.ref, found)] for entry, found in left}
         graph.stored = list(stored.values())
         _pending.update(stored)
+    if _inputs_of_stateful_calls:
+        sources = (getattr(node, "variable", None) for node in graph.nodes)
+        if any(source in _inputs_of_stateful_calls for source in (*graph.roots, *sources)):
+            raise BridgeError(_REFUSAL)
+    if forward.function.options.stateful:
+        _inputs_of_stateful_calls.update(dict.fromkeys(graph.leaves))
     return graph
 
 
@@ -72,12 +89,7 @@ def _record_beside(
             if tensor.is_leaf:
                 tensor.requires_grad = False
     if is_refused:
-        raise BridgeError(
-            "reads a tensor that an earlier call has left in a captured object, and JAX cannot "
-            "differentiate from one call to the other that way. Wrap the whole loop as one "
-            "function, or pass that state in and return it. If it is meant as a constant, store "
-            "its .detach()."
-        )
+        raise BridgeError(_REFUSAL)
     return graph
 
 

@@ -4,7 +4,7 @@ import diffusers
 import torch
 
 from zoo import remedies
-from zoo.entry import Calling, Entry, inputs
+from zoo.entry import Calling, Entry, Way, inputs
 
 SMALL = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 4}
 
@@ -81,6 +81,24 @@ class Stepper(Sampler):
         return self.scheduler.step(self.denoiser(sample), time, sample).prev_sample
 
 
+class SamplerParts(Sampler):
+    """That loop in pieces, for a loop in JAX. A call without an index starts it anew."""
+
+    def forward(self, sample, index=None):
+        if index is None:
+            self.scheduler.set_timesteps(4)
+            return sample
+        time = self.scheduler.timesteps[index]
+        return self.scheduler.step(self.denoiser(sample).tanh(), time, sample).prev_sample
+
+
+def reset_and_sample(call, net, sample):
+    call(sample)
+    for index in range(4):
+        sample = call(sample, index)
+    return sample
+
+
 def denoising_loss():
     scheduler = diffusers.DDPMScheduler()
 
@@ -114,6 +132,14 @@ ENTRIES = {
         lambda: Stepper(diffusers.EulerDiscreteScheduler()),
         lambda: inputs(images()),
         stateful=True,
-        refusals=(remedies.MUTABLE,),
+        refusals=(remedies.MUTABLE, remedies.STATEFUL),
+    ),
+    "reset_in_the_sampler": Entry(
+        lambda: SamplerParts(diffusers.EulerDiscreteScheduler()),
+        lambda: inputs(images()),
+        program=reset_and_sample,
+        stateful=True,
+        omits=(Way.FROZEN, Way.WRAP_MODULE),
+        refusals=(remedies.STATEFUL,),
     ),
 }

@@ -7,7 +7,7 @@ import peft
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from zoo.entry import Entry, inputs
+from zoo.entry import Entry, Way, inputs
 
 # By default an adapter starts as the identity, and switching it off would change nothing.
 LORA = {"r": 2, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
@@ -58,8 +58,15 @@ def switched(net):
     net.set_adapter("default")
 
 
-def entry(build, *later_changes):
-    return Entry(build, tokens, embeddings, later_changes=later_changes)
+def beside_the_reference(call, net, **batch):
+    """Preference tuning gets its reference model by switching the adapter off."""
+    policy = call(**batch).logits
+    with net.disable_adapter():
+        return policy, call(**batch).logits
+
+
+def entry(build, *later_changes, **fields):
+    return Entry(build, tokens, embeddings, later_changes=later_changes, **fields)
 
 
 lora = functools.partial(adapted, peft.LoraConfig, **LORA)
@@ -68,6 +75,10 @@ ENTRIES = {
     "lora": entry(lambda: lora(lora_dropout=0.2)),
     "lora_merged": entry(lora, merged),
     "lora_disabled": entry(lora, disabled),
+    # `wrap_module` takes the module as it is at wrapping.
+    "lora_disabled_in_one_trace": entry(
+        lora, program=beside_the_reference, omits=(Way.WRAP_MODULE,)
+    ),
     "lora_switched": entry(two_adapters, switched),
     "dora": entry(lambda: lora(use_dora=True), merged, disabled),
     "ia3": entry(lambda: adapted(peft.IA3Config, init_ia3_weights=False), disabled),

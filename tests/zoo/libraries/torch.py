@@ -1,4 +1,4 @@
-"""Torch's own quantization observers and spectral norm, which update buffers in every call."""
+"""Torch's own layers and quantization observers that update buffers in every call."""
 
 import torch
 from torch import nn
@@ -37,7 +37,15 @@ def entry(build):
     return Entry(build, images, stateful=True, refusals=(remedies.CALL_ONCE,))
 
 
+def real_and_fake(discriminate, net, real):
+    """The running statistics depend on the order of the two calls."""
+    return discriminate(real), discriminate(3 * real**2)
+
+
 ENTRIES = {
+    "batch_norm_twice": Entry(
+        lambda: nn.Sequential(*layers()), images, program=real_and_fake, stateful=True
+    ),
     "qat_per_tensor": entry(lambda: eager_mode(quantization.default_qat_qconfig)),
     "qat_fused_observers": entry(lambda: eager_mode(quantization.get_default_qat_qconfig("x86"))),
     "qat_graph_mode": entry(graph_mode),
