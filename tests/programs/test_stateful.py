@@ -357,6 +357,17 @@ def test_a_call_without_results_must_get_constants():
     assert seen == [3]
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"output_shapes": ()}, {"stateful": True, "output_shapes": ()}]
+)
+def test_an_eager_call_without_results_is_made(options):
+    seen = []
+    log = torch2jax(lambda x: seen.append(float(x)), **options)
+    for count in (1, 2, 3):
+        log(2.0)
+        assert seen == [2] * count
+
+
 def pulled_twice(f, x):
     pull = jax.vjp(f, x)[1]
     return pull(1.0), pull(2.0)

@@ -122,6 +122,8 @@ def build(
     executables = primitive.Executables()
     if options.out_specs is not None:  # It asks for a call on each shard, in any order.
         captured = CapturedState(has_memory=captured.has_memory)
+    elif not findings.outputs and seen.timing is not Timing.COMPILED:
+        captured = captured._replace(needs_order=True)  # Only an effect keeps such a call.
     captured = captured._replace(is_transformed=not is_eager)
     whole = function.returning(expected, updated, options, weakref.ref(executables), captured)
     if not is_eager:  # An eager call donates nothing.
