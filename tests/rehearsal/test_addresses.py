@@ -199,3 +199,16 @@ def test_a_late_write_to_a_frozen_weight_that_was_only_asked_for_is_reported(gpu
     once = np.array(net.weight.tolist())
     step(X + 100)
     assert_close(net.weight, once, 0)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.value_and_grad], ids=["value", "gradient"])
+def test_a_stateful_function_runs_its_compiled_code_once_for_each_call(transform):
+    launcher, calls = StaticLauncher(), queue.SimpleQueue()
+    compiled = launcher.compile(lambda x: (x.sin() * x).sum())
+    scalar = jax.ShapeDtypeStruct((), "float32")
+    f = torch2jax(lambda x: calls.put(None) or compiled(x), stateful=True, output_shapes=scalar)
+    step = jax.jit(transform(f))
+    for _ in range(3):
+        assert_close(step(X), transform(lambda x: (jnp.sin(x) * x).sum())(X), 1e-4)
+    assert len(drained(calls)) == 3
+    assert drained(launcher.launches) and not drained(launcher.crashes)

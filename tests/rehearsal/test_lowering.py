@@ -107,7 +107,7 @@ def test_torch_needs_a_gpu_only_if_jax_has_one(gpu, monkeypatch, only_compiles):
 
 def test_calls_that_share_state_keep_their_order_on_one_gpu_and_are_refused_on_two(gpu):
     counts = torch.zeros(())
-    f = torch2jax(lambda x: x * counts.add_(1).clone(), use_torch_vjp=False)
+    f = torch2jax(lambda x: x * counts.add_(1).clone(), stateful=True, output_shapes=lambda x: x)
     slopes = jax.jit(jax.grad(lambda x, y: f(jnp.sort(x)).sum() + f(y).sum(), (0, 1)))
     for count in (1, 3, 5):
         assert_close(slopes(X, X), (count * X, (count + 1) * X))

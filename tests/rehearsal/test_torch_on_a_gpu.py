@@ -172,9 +172,8 @@ def test_the_check_for_asserts_spares_a_generator_and_what_only_the_cpu_lacks(gp
         with OnlyOnTheGpu():
             return x.gather(0, chosen)
 
-    # The bridge would empty a list again after the run that finds shapes.
     refused, seen, x = queue.SimpleQueue(), [], jnp.arange(1.0, 5)
-    assert_close(torch2jax(choose)(x), choose(tensor(x)))
+    assert_close(jax.jit(torch2jax(choose))(x), choose(tensor(x)))
     assert not refused.empty() and torch.equal(seen[0], seen[-1])
 
 

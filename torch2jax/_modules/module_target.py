@@ -262,11 +262,9 @@ class ModuleTarget(Target):
     def _subject(
         self, blueprint: Blueprint, device: Device, weights: Tensors, copied: Collection[str]
     ) -> Subject:
-        arrays = (
-            blueprint.arrays.take() if blueprint.arrays.names else ()
-        )  # The user may change the originals meanwhile.
+        arrays = blueprint.arrays.take()  # The user may change the originals meanwhile.
 
-        def make_tensors() -> list[object]:
+        def make_tensors() -> Sequence[object]:
             pairs = zip(self.weights, map(_writable, weights), strict=True)
             own = [tensor.requires_grad_(weight.trainable) for weight, tensor in pairs]
             constants = blueprint.constants.for_trial(device, copied)

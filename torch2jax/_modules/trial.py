@@ -38,7 +38,7 @@ class Subject(NamedTuple):
     """The module that is tried."""
 
     blueprint: Blueprint
-    make_tensors: Callable[[], list[Any]]  # What `Twin.load` takes, anew and with the same values.
+    make_tensors: Callable[[], Sequence[Any]]  # What `Twin.load` takes, anew with the same values.
     invoke: Callable[[Twin, Args, Kwargs], Sequence[object]]  # Returns the result's leaves.
     # The tensors whose new values are carried by JAX, or dropped on purpose. Every call of a trial
     # gets their first values, so that two calls differ only by the rest.

@@ -30,8 +30,9 @@ class Conditions:
     def __init__(self, program: Program, plan: Plan, device: Device) -> None:
         function, traits, strategy = program.function, program.function.traits, plan.strategy
         self._follows_draws = not program.is_plain or function.seeded or program.finds_shapes
-        # Until it is known to need addresses, the function gets read-only tensors.
-        self._holds_back_compiler = device.crashes_on_refusal and not traits.needs_addresses
+        # The function gets read-only tensors unless it is known to need addresses, or is stateful.
+        gets_read_only = not (traits.needs_addresses or function.options.stateful)
+        self._holds_back_compiler = device.crashes_on_refusal and gets_read_only
         is_watched = traits.captured_use is None  # Compiled code must then end the watch.
         self.are_needed = self._follows_draws or self._holds_back_compiler or is_watched
         higher_order = program.higher_order and not strategy.by_pulls

@@ -326,9 +326,9 @@ class Draws:
     def intercept(self, call: RandomCall) -> object:
         """The operator's result, or `NotImplemented` to let it run."""
         # Inside a `torch.vmap`, a call without a derivative has the contiguous mask too.
-        is_mask = call.name == "bernoulli" and _thread.dropout_input is not None
-        if is_mask and not (self.rows or torch_private.is_inside_vmap()):
-            return torch.empty_like(_thread.dropout_input).bernoulli_(call.arguments["p"])
+        masked = _thread.dropout_input if call.name == "bernoulli" else None
+        if masked is not None and not (self.rows or torch_private.is_inside_vmap()):
+            return torch.empty_like(masked).bernoulli_(call.arguments["p"])
         if not (call.composite or self.rows):
             result = self._draw_by_counter(call)
             if result is not None:
