@@ -6,7 +6,6 @@ or copied, and it equals only itself.
 
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import gc
@@ -278,14 +277,6 @@ class _Function(Kind):
                 target.__globals__[name.removeprefix(GLOBAL)] = values[0]
             elif name.startswith(GLOBAL):
                 target.__globals__.pop(name.removeprefix(GLOBAL), None)
-
-
-@functools.lru_cache(4096)
-def instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
-    """Those of the code, and of the functions that are defined inside it."""
-    own = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return (*own, *(step for each in inner for step in instructions(each)))
 
 
 def module_members(
