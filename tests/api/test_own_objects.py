@@ -459,8 +459,12 @@ def test_a_scan_does_not_copy_a_numpy_attribute_for_each_step(way):
 def test_modules_that_differ_in_a_private_attribute_have_different_ids(hold):
     """An export finds its function by the id in the HLO, which a freed module leaves to others."""
 
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * float(self._scale["a"][0] if type(self._scale) is dict else self._scale)
+
     def lowered(scale):
-        net = nn.Identity()
+        net = Scaled()
         net._scale = hold(scale)
         text = jax.jit(torch2jax(net)).lower(X).as_text()
         del net
