@@ -133,10 +133,11 @@ def test_a_missing_name_that_only_a_convenience_needs_switches_that_off(tmp_path
         from jax._src import compiler, dispatch
 
         names = [(compiler, "_cache_read"), (dispatch, "xla_primitive_callable")]
+        names.append((torch._C._functorch, "_set_vmap_fallback_warning_enabled"))
         hidden = [vars(module).pop(name) for module, name in names]
         from torch2jax import torch2jax
 
-        for (module, name), value in zip(names, hidden):  # This JAX itself still needs them.
+        for (module, name), value in zip(names, hidden):  # The libraries themselves need them.
             setattr(module, name, value)
         double = torch2jax(lambda x: 2 * x)
         print(jax.lax.scan(lambda x, _: (double(x), None), jax.numpy.ones(()), length=3)[0])

@@ -1,5 +1,6 @@
 """An error from inside a call shows the cause and the user's frames, and little else."""
 
+import logging
 import re
 import traceback
 
@@ -80,3 +81,16 @@ def test_causes_and_notes_are_kept(jit):
         "cholesky(matrix)",
     )
     assert re.search(".*".join(map(re.escape, parts)), text, re.DOTALL)
+
+
+def test_the_try_on_fake_tensors_logs_nothing(caplog):
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addHandler(caplog.handler)
+    try:
+        failure_of(jax.jit(torch2jax(lambda x: x @ x)), jnp.ones((2, 3)))
+        assert not caplog.records
+        with torch._subclasses.FakeTensorMode(), pytest.raises(RuntimeError):
+            torch.ones(2, 3) @ torch.ones(2, 3)
+        assert caplog.records, "the user's own fake tensors still log"
+    finally:
+        logger.removeHandler(caplog.handler)

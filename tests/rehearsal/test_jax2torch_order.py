@@ -63,3 +63,8 @@ def test_an_input_may_be_overwritten_as_soon_as_the_call_returns(gpu):
         x.zero_()
         assert y.tolist() == [n * n for n in range(64)]
     assert not gpu.machine.races
+
+
+def test_tensors_on_the_host_wait_for_no_gpu(gpu):
+    assert jax2torch(jnp.square)(torch.arange(3.0)).tolist() == [0, 1, 4]
+    assert not gpu.machine.waits

@@ -4,9 +4,11 @@ import contextlib
 import copy
 import ctypes
 import functools
+import logging
 import math
 import re
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, or_
@@ -86,7 +88,8 @@ unwrap_level: Callable[[torch.Tensor, int], torch.Tensor] = _C._functorch._unwra
 # Under a transform even a new tensor is wrapped, and then has no memory to read or keep.
 outside_transforms = _C._DisableFuncTorch
 # Python's own warning filters are process-wide, and not safe to change while threads run.
-warn_of_slow_vmap = _C._functorch._set_vmap_fallback_warning_enabled
+# A torch without this name only warns more.
+warn_of_slow_vmap = getattr(_C._functorch, "_set_vmap_fallback_warning_enabled", lambda on: None)
 # Every function made by `torch.compile` calls this on entry. `torch.compiler.set_stance` would do
 # the same for all threads at once, and would not say that such a function was met.
 COMPILED_CODE_ENTRY = "torch._dynamo.eval_frame", "_callback_from_stance"
@@ -258,9 +261,17 @@ def as_fakes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     from torch._functorch import config as settings  # Slow to import, and rarely needed.
     from torch._subclasses import FakeTensorMode
 
+    logging.getLogger(FakeTensorMode.__module__).addFilter(_is_about_other_fakes)
     with settings.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         mode = FakeTensorMode(allow_non_fake_inputs=True)
     return [mode.from_tensor(tensor, static_shapes=True) for tensor in tensors]
+
+
+def _is_about_other_fakes(record: logging.LogRecord) -> bool:
+    """Torch logs the whole stack when an operator refuses fake tensors. For those of `as_fakes`,
+    the user is about to get the error that real tensors gave."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return record.exc_info is None or "torch2jax._tracing.probe" not in modules
 
 
 # Modules.
