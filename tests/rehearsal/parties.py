@@ -67,9 +67,10 @@ class Xla:
         results = [buffers.output(index) for index in range(len(runner.program.outputs))]
         lent = {x.data_ptr(): Memory("an operand") for x in buffers.inputs(0)}
         operands = list(lent.values())
-        lent |= {y.data_ptr(): Memory("a result") for y in results}
         for result in results:
-            poison(result)
+            if result.data_ptr() not in lent:  # Else it shares an operand's buffer.
+                lent[result.data_ptr()] = Memory("a result")
+                poison(result)
         compute.launch("the producer", writes=lent.values())
         self._start_collective(ordinal)
         self._cuda.thread.lent = lent
