@@ -52,7 +52,7 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
     """A view whose elements overlap, such as sliding windows, is not expanded."""
     start, end = np.lib.array_utils.byte_bounds(array)
     if end - start < array.nbytes:
-        return np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * (end - start)).from_address(start))
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 

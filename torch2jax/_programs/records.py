@@ -46,8 +46,6 @@ class FunctionTraits:
     captured_use: CapturedUse | None = dataclasses.field(default=None, compare=False)
     # Whether a watched run gave reason to examine it, before anything may drop or repeat a call.
     may_keep_state: bool = dataclasses.field(default=False, compare=False)
-    # A module writes to this one: the last revision of its `EarlierCalls` that it was tried after.
-    tried_after: int = dataclasses.field(default=0, compare=False)
     needs_default_device: bool = False  # Whether it makes tensors without naming their device.
     writes_to_cotangents: bool = False
     # Under `torch.vmap` it writes a row's values to an input without rows, as BatchNorm does to

@@ -155,19 +155,6 @@ def can_clone_lazily(tensor: torch.Tensor) -> bool:
     return storage.resizable() and storage.nbytes() > 0 and not tensor.is_pinned()
 
 
-def return_to_memory(tensor: torch.Tensor, clone: torch.Tensor, with_its_values: bool) -> None:
-    """A write has moved `tensor` out of the memory that its lazy `clone` still has."""
-    own, old = tensor.untyped_storage(), clone.untyped_storage()
-    if CAN_MOVE_STORAGE and own.nbytes() == old.nbytes():
-        if not with_its_values:
-            old.copy_(own)
-        repoint(own, old)
-    elif with_its_values:
-        if own.nbytes() != old.nbytes():
-            own.resize_(old.nbytes())
-        own.copy_(old)
-
-
 def checksum(tensor: torch.Tensor) -> int:
     """Of all of a dense tensor's values. `.numpy()` would count as a write, and fix its size."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
