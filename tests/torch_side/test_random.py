@@ -177,8 +177,13 @@ def test_rows_draw_independently_even_with_no_mapped_argument(jit):
 
 def test_noise_beside_a_gradient_is_neither_redrawn_nor_hoisted(mode):
     noise = mode.jit(mode.wrap(lambda: torch.rand(8)))
-    y, pull = jax.vjp(mode.jit(jax.checkpoint(lambda x: x * noise())), jnp.ones(8))
-    assert_close(pull(jnp.ones(8)), y)
+    rematerialized = mode.jit(jax.checkpoint(lambda x: x * noise()))
+    if mode.declared:  # Tracing cannot know that this call has to be saved.
+        with pytest.raises(RuntimeError, match=r"jax\.checkpoint would disagree.*rng=key"):
+            jax.block_until_ready(jax.vjp(rematerialized, jnp.ones(8))[0])
+    else:
+        y, pull = jax.vjp(rematerialized, jnp.ones(8))
+        assert_close(pull(jnp.ones(8)), y)
     steps = lambda x: jax.lax.scan(lambda c, _: (c, c * noise()), x, length=3)[1]
     assert len(np.unique(jax.vjp(mode.jit(steps), jnp.ones(8))[0], axis=0)) == 3
 

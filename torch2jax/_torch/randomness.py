@@ -42,8 +42,8 @@ class DrawInDerivative(RefusedDraw):
 class SharedDraw(RefusedDraw):
     message = (
         "draws random numbers where the rows of a vmap would share one draw, or the devices of a "
-        "mesh would disagree on it. Tracing did not see the draw, because it happens only on some "
-        "data or output_shapes hid it. Pass rng=key."
+        "mesh or the two runs of jax.checkpoint would disagree on it. Tracing did not see the "
+        "draw, because it happens only on some data or output_shapes hid it. Pass rng=key."
     )
 
 
