@@ -121,3 +121,17 @@ def test_only_on_the_cpu_does_a_call_wait_for_its_executable(gpu, monkeypatch, i
     monkeypatch.setattr(lowering, "_is_cuda", lambda _: is_cuda)
     dispatch = step().lower(X).compile()._executable.unsafe_call
     assert isinstance(dispatch, jax_private._ExecuteAndWait) != is_cuda
+
+
+def test_a_batch_that_each_gpu_computes_whole_gets_a_warning(gpu):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))
+    x = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh, jax.P("rows")))
+    with pytest.warns(UserWarning, match="is sharded, but"):
+        assert_close(jax.jit(torch2jax(torch.sin))(x), jnp.sin(x))
+
+
+def test_an_export_for_cuda_needs_concrete_shapes(by_platform):
+    f = jax.jit(torch2jax(torch.sin, output_shapes=lambda x: x))
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch"), jnp.float32)
+    with pytest.raises(TypeError, match="Export with concrete shapes"):
+        jax.export.export(f, platforms=["cuda"])(batch)
