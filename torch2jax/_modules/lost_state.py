@@ -12,9 +12,10 @@ from torch2jax._modules.weights import NUMBER_DTYPES, Role, named
 from torch2jax._objects import kinds
 from torch2jax._objects.names import names_in
 
+# A cache also changes only in a first call, but a warm one would ignore new inputs and weights.
 _CALL_ONCE = (
-    "If only its first call does this, to initialize itself, call the module once in torch before "
-    "wrapping it."
+    "If its first call only initializes that, to hold for all later inputs and weights, call the "
+    "module once in torch before wrapping it. If it is a cache of those, turn the cache off."
 )
 
 
