@@ -16,23 +16,25 @@ theme:
 extra_css: [style.css]
 
 nav:
-  - Overview: index.md
+  - The four rules: index.md
   - Guides:
       - Functions: functions.md
       - Gradients, Hessians and vmap: transformations.md
       - Modules: modules.md
-      - Fine-tuning with LoRA: fine-tuning.md
       - State: state.md
       - Random numbers: randomness.md
+      - recipes.md
+      - Fine-tuning with LoRA: fine-tuning.md
       - Flax NNX and Equinox: layers.md
       - shapes.md
       - Linear operators: linear-operators.md
       - Cache, profiler, Linen, Haiku: jax-tools.md
       - devices.md
-      - Old-style functions: old-style.md
+      - FallbackWarning: old-style.md
       - JAX inside torch: jax2torch.md
       - migration.md
   - Reference:
+      - options.md
       - errors.md
       - limits.md
       - corner-cases.md

@@ -1,6 +1,8 @@
 """The manual's code runs, and the targets, files and messages that it names exist."""
 
 import ast
+import dataclasses
+import importlib.util
 import inspect
 import pathlib
 import re
@@ -11,6 +13,9 @@ import pytest
 from support import run_script
 
 import torch2jax
+from torch2jax import _settings
+from torch2jax._api.options import PeerOptions
+from torch2jax._options import Options
 
 ROOT = pathlib.Path(__file__).parent.parent
 FILES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -19,12 +24,14 @@ DOCSTRINGS = {
     value.__name__: inspect.getdoc(value) or ""
     for value in (getattr(torch2jax, name) for name in torch2jax.__all__)
 }
+LAYERS = {}
 for layer in ("nnx", "equinox"):  # Read from the source, since their libraries are optional.
     *_, definition = (
         node
         for node in ast.parse((ROOT / f"torch2jax/{layer}.py").read_text()).body
         if isinstance(node, ast.ClassDef)
     )
+    LAYERS[f"{layer}.{definition.name}"] = definition
     DOCSTRINGS[f"{layer}.{definition.name}"] = ast.get_docstring(definition)
 TEXTS = PAGES | {f"{name}()": text for name, text in DOCSTRINGS.items()}
 
@@ -35,9 +42,9 @@ PACKAGE_PATHS = {
     path.relative_to(ROOT / "torch2jax").as_posix() + "/" * path.is_dir()
     for path in ROOT.glob("torch2jax/**/*")
 } | {"_native"}
-REQUIRED = {"jax", "numpy", "torch", "torch2jax", *sys.stdlib_module_names}
-# Only the zoo's extra installs these, and each takes seconds to import.
-HEAVY = {"peft", "torchao", "torchmetrics"}
+REQUIRED = {"jax", "numpy", "pytest", "torch", "torch2jax", *sys.stdlib_module_names}
+# Each takes seconds to import.
+HEAVY = {"keras", "peft", "torchao", "torchmetrics"}
 
 
 def blocks(text):
@@ -76,9 +83,13 @@ def commands(text):
     return [*shell, *re.findall(r"`([^`]+)`", FENCE.sub("", text))]
 
 
+@pytest.mark.filterwarnings("ignore:.*is complex, and JAX's gradient")
 @pytest.mark.parametrize(("name", "codes"), list(programs()))
 def test_python_blocks_run(name, codes):
-    if any("jax.config.update" in code for code in codes):
+    if any("jax.config.update" in code or "os.environ" in code for code in codes):
+        for library in libraries("\n".join(codes)):
+            if importlib.util.find_spec(library) is None:
+                pytest.skip(f"needs {library}")
         # A namespace of its own, so that the script's prelude hides no missing import.
         steps = [f"exec(compile({code!r}, {name!r}, 'exec'), page)" for code in codes]
         run_script("\n".join(["page = {'__name__': 'page'}", *steps]))
@@ -117,6 +128,34 @@ def test_named_targets_and_files_exist(name):
             assert {command, f"{command}.py", f"{command}/"} & PACKAGE_PATHS, command
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", FENCE.sub("", PAGES[name])):
         assert ((ROOT / name).parent / link).exists()
+
+
+def words_in_code(text):
+    return set(re.findall(r"\w+", " ".join(commands(text))))
+
+
+def test_the_options_page_names_every_public_name_and_parameter():
+    page = PAGES["docs/options.md"]
+    old = words_in_code(PAGES["docs/migration.md"].partition("## Old names")[2].split("\n## ")[0])
+    names = {field.name for field in dataclasses.fields(Options)} | set(PeerOptions.__annotations__)
+    names |= {*torch2jax.__all__, "TORCH2JAX_DISABLE", *_settings.OPTIMIZATIONS}
+    assert names - words_in_code(page) - old == set()
+
+    signatures = {
+        name: set(inspect.signature(getattr(torch2jax, name)).parameters) - {"peer"}
+        for name in set(torch2jax.__all__) - {"FallbackWarning", "Record"}
+        if name == "torch2jax" or name not in old
+    }
+    for name, definition in LAYERS.items():
+        (constructor,) = (
+            node for node in definition.body if getattr(node, "name", 0) == "__init__"
+        )
+        arguments = *constructor.args.args[1:], *constructor.args.kwonlyargs
+        signatures[name] = {argument.arg for argument in arguments} - signatures["wrap_module"]
+    for name, parameters in signatures.items():
+        # Its own section, or else its row of a table.
+        found = re.search(rf"^## `{name}\((?s:.*?)(?=^## )|^\|.*`{name}\(.*", page, re.MULTILINE)
+        assert found and parameters <= words_in_code(found[0]), name
 
 
 def test_each_message_on_the_errors_page_is_in_the_source():

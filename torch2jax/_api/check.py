@@ -40,7 +40,7 @@ def check(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         **kwargs: Its keyword arguments, `rng=` included.
 
     Returns:
-        A report to print, which also says which route each transformation took and why. It is
+        A report to print, which also says how each transformation ran and why. It is
             true, as is its `ok`, if every comparison passed.
 
     Example:

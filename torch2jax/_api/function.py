@@ -93,13 +93,16 @@ def torch2jax(
 
     The result takes what `fn` takes, plus `rng=`, a JAX key for torch's random draws. Array leaves
     of the arguments reach `fn` as tensors. Other leaves reach it unchanged, and each new value is
-    traced anew. `fn` returns a pytree of tensors and `None`.
+    traced anew. `fn` returns a pytree of tensors, numbers and static values.
+
+    Like any JAX function, `fn` must be pure unless it is `stateful`: tracing may run it on dummy
+    values, and JAX may drop or repeat a call.
 
     Args:
         fn: A function of tensors, or a module to call with its weights frozen in torch. Leave it
             out to get a decorator with the other options.
         *example_args: Tensors, arrays or `ShapeDtypeStruct`s in the places of the arguments. Their
-            values stand in for tracers in the runs that find the output shapes. An int32
+            values replace the dummy ones in the runs that find the output shapes. An int32
             example keeps its argument int32; with x64 off, a float64 example widens it.
         output_shapes: A pytree of objects with a shape and a dtype, or a function from the
             arguments, with `ShapeDtypeStruct`s for arrays, to one. Nothing then runs while tracing.
