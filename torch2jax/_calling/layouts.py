@@ -57,9 +57,8 @@ def other_attributes(value: object) -> dict[str, object]:
         name: parts[0] for name, parts in kind.read(value).items() if name not in (ITEMS, NOTES)
     }
     own = fields(value)
-    if not isinstance(value, dict) and isinstance(
-        value, Mapping
-    ):  # It keeps its items in one of them.
+    if isinstance(value, Mapping) and not isinstance(value, dict):
+        # It keeps its items in one of its attributes.
         is_store = lambda part: isinstance(part, dict) and part.keys() == own.keys()  # noqa: E731
         return {name: part for name, part in held.items() if not is_store(part)}
     return {name: part for name, part in held.items() if name not in own or own[name] is not part}
@@ -367,15 +366,9 @@ def by_attributes(container: object) -> tuple[Children, Layout]:
     for value, path in pending:
         # A weak reference counts only if it points back into the container, as to a parent.
         held = nodes[id(value)].held if id(value) in nodes else _kind(weakref.ref).read(value)
-        entries = tuple(
-            (
-                name,
-                tuple(
-                    entry_for(p, path + structure.step(value, name, each, i))
-                    for i, p in enumerate(each)
-                ),
-            )
-            for name, each in held.items()
-        )
-        parts.append(Part(type(value), entries))
+        entries = []
+        for name, members in held.items():
+            paths = (path + structure.step(value, name, members, i) for i in range(len(members)))
+            entries.append((name, tuple(map(entry_for, members, paths))))
+        parts.append(Part(type(value), tuple(entries)))
     return list(children.items()), AttributeLayout(tuple(parts), tuple(children), numbers)

@@ -8,7 +8,7 @@ second derivative. `_Assemble` and `_Gather` do the same work, and each is the o
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -156,13 +156,7 @@ class TwiceDifferentiable(torch.overrides.TorchFunctionMode):
                 "Build a new sparse tensor from the new values instead."
             )
 
-    def __torch_function__(
-        self,
-        func: Callable[..., torch.Tensor],
-        types: object,
-        args: Sequence[torch.Tensor] = (),
-        kwargs: Mapping[str, torch.Tensor] | None = None,
-    ) -> object:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func is torch.Tensor.values and result.requires_grad:

@@ -16,9 +16,8 @@ from torch2jax._calling.static_values import StaticValue
 from torch2jax._objects import arrays
 from torch2jax._objects.structure import Structure
 from torch2jax._torch import torch_private
-from torch2jax._torch.tensors import has_memory, unwrap
+from torch2jax._torch.tensors import PLAIN_CLASSES, has_memory, unwrap
 
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _ITSELF = Place("")  # The values have the path of the array that they belong to.
 
 
@@ -48,13 +47,13 @@ def take_apart(value: Any) -> tuple[Children, Layout] | None:
 
 
 def is_subclass(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and type(value) not in PLAIN_TENSORS
+    return isinstance(value, torch.Tensor) and type(value) not in PLAIN_CLASSES
 
 
 def without_class(tensor: torch.Tensor) -> torch.Tensor:
     """A plain alias, unless the class is what computes the tensor's values."""
     kind = type(tensor)
-    if kind in PLAIN_TENSORS or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if kind in PLAIN_CLASSES or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor
     with torch_private.without_overrides():
         return torch.Tensor.as_subclass(tensor, torch.Tensor)

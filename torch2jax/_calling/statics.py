@@ -67,7 +67,7 @@ def without_written(value: object, held: Contents) -> Contents | None:
 
 def reach_from(roots: Sequence[object], values: Container[int]) -> Reach:
     """For a walk of all that a call can read. `values` are followed in every attribute."""
-    return Reach([root for root in roots if type(root) is str], values, for_reading=True)
+    return Reach(roots, values, for_reading=True)
 
 
 def written_values(recorded: Structure) -> dict[tuple[int, str], Hashable]:
@@ -90,8 +90,7 @@ def written_values(recorded: Structure) -> dict[tuple[int, str], Hashable]:
 
 def _is_assigned(recorded: Structure, identity: int, name: str) -> bool:
     """Whether the code that the walk has met assigns this entry, or changes what it holds."""
-    is_named = name.startswith(kinds.GLOBAL) or not name.startswith("[")
-    variable = name.removeprefix(kinds.GLOBAL) if is_named else recorded.nearest_name(identity)
+    variable = kinds.variable_of(name) or recorded.nearest_name(identity)
     return recorded.reach is not None and variable in recorded.reach.written
 
 
@@ -134,7 +133,7 @@ class Statics:
         self.saved_arrays: dict[int, Array] = {}  # The values of those that can be pinned.
         self.is_pinned = False
         self._view: _View | None = None
-        self.end_tracing: Callable[[], object] = tuple  # Settles what is pinned, once.
+        self.end_tracing: Callable[[], object] = lambda: None  # Settles what is pinned, once.
 
     def writes_to_others(self, leaves: Sequence[object]) -> bool:
         """Whether a run would write to its own objects, where these equal ones are meant."""
@@ -295,16 +294,16 @@ class _View:
         for node, name, *parts in self._copies.changes() if self._copies else ():
             original = self._originals[id(node.value)]
             if (id(original), name) not in self._restarted:
-                old, new = (
-                    [self._originals.get(id(part), part) for part in each] for each in parts
-                )
-                _repeat_change(Node(original, node.kind, {}), name, old, new)
-                note_changes([Change(Node(original, node.kind, {}), name, (), ())])
+                old, new = (tuple(self._originals.get(id(p), p) for p in each) for each in parts)
+                change = Change(Node(original, node.kind, {}), name, old, new)
+                _repeat_change(change)
+                note_changes([change])
 
 
-def _repeat_change(node: Node, name: str, old: list[Any], new: list[Any]) -> None:
+def _repeat_change(change: Change) -> None:
     """Change only the items that the run changed in its copy. Others may have changed the rest."""
-    original = node.value
+    (original, kind, _), name, old, new = change
+    is_list = name == kinds.ITEMS and type(original) is list
     if name == kinds.ITEMS and kinds.is_a(original, dict):
         before, after = (dict(zip(each[::2], each[1::2], strict=True)) for each in (old, new))
         for key in before.keys() - after.keys():
@@ -312,11 +311,7 @@ def _repeat_change(node: Node, name: str, old: list[Any], new: list[Any]) -> Non
         for key, value in after.items():
             if key not in before or before[key] is not value:
                 original[key] = value
-    elif (
-        name == kinds.ITEMS
-        and type(original) is list
-        and structure.same_parts(old, new[: len(old)])
-    ):
+    elif is_list and structure.same_parts(old, new[: len(old)]):
         original += new[len(old) :]
     else:
-        node.kind.fill(original, {name: tuple(new)})
+        kind.fill(original, {name: new})

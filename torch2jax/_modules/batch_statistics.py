@@ -11,8 +11,7 @@ from torch2jax._objects.reach import Reach
 
 def refuse_synchronized(name: str, roots: Sequence[object]) -> None:
     """For a call on one shard. Torch pools over a process group, which has no device of JAX's."""
-    reach = Reach([root for root in roots if isinstance(root, str)])
-    for part in structure.Structure(roots, structure.everything, reach).values():
+    for part in structure.Structure(roots, structure.everything, Reach(roots)).values():
         if kinds.is_a(part, torch.nn.SyncBatchNorm) and part.training:
             raise BridgeError(
                 f"{name}: has a SyncBatchNorm in train mode and is called on each device's shard, "

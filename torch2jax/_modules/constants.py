@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 
 import torch
 
-from torch2jax._modules.weights import PLAIN, is_customized, view_like
+from torch2jax._modules.weights import is_customized, view_like
 from torch2jax._programs.attempt import Attempt
 from torch2jax._torch import read_only, torch_private
 from torch2jax._torch.devices import Device
-from torch2jax._torch.tensors import differs, has_memory, unwrap
+from torch2jax._torch.tensors import PLAIN_CLASSES, differs, has_memory, unwrap
 
 _SMALL_BYTES = 2**20
 _shape = operator.attrgetter("shape")
@@ -32,7 +32,9 @@ class Constants:
         self.registered = registered
         self._may_move = [i for i, name in enumerate(self.names) if name in registered]
         self._customized = [i for i, tensor in enumerate(self.originals) if is_customized(tensor)]
-        self._has_subclasses = any(type(self.originals[i]) not in PLAIN for i in self._customized)
+        self._has_subclasses = any(
+            type(self.originals[i]) not in PLAIN_CLASSES for i in self._customized
+        )
         # In place of one that only wraps others, as a quantized weight does, this has those.
         self.dense = [part for tensor in self.originals for part in _dense_parts(tensor)]
         self._are_all_dense = all(map(has_memory, self.originals))
@@ -40,7 +42,8 @@ class Constants:
         self._always_copied = {
             name
             for name, tensor in by_name.items()
-            if type(tensor) in PLAIN and (tensor.layout != torch.strided or not tensor.numel())
+            if type(tensor) in PLAIN_CLASSES
+            and (tensor.layout != torch.strided or not tensor.numel())
         }
         # To find out what a call writes to, it is not worth copying a large one that no code names.
         self._unused = {
@@ -141,7 +144,7 @@ class Constants:
     @staticmethod
     def _alias(original: torch.Tensor, is_marked: bool = True) -> torch.Tensor:
         alias = read_only.alias(original, is_marked)
-        if type(original) in PLAIN:
+        if type(original) in PLAIN_CLASSES:
             vars(alias).update(vars(original))
         if isinstance(original, torch.nn.Parameter):
             vars(alias)[torch_private.PARAMETER_FLAG] = True
@@ -234,7 +237,7 @@ def _count_writes(tensor: torch.Tensor) -> int:
     """An inference tensor has no count, but torch refuses an operator that would write to it."""
     if tensor.is_inference():
         return 0
-    parts = () if type(tensor) in PLAIN else torch_private.parts_of(tensor)
+    parts = () if type(tensor) in PLAIN_CLASSES else torch_private.parts_of(tensor)
     return torch_private.version(tensor) + sum(map(_count_writes, parts))
 
 

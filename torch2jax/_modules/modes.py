@@ -1,7 +1,7 @@
 """Copies of a module in train or eval mode."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,20 +28,14 @@ class _RefuseTensorWork(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._name, self._method = name, "train" if training else "eval"
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         harmless = func.__name__ in ("__get__", "_set_grad_enabled")
         owner = getattr(func, "__self__", None)
         if not harmless and (
             func is torch.Tensor.requires_grad_ or owner is torch.Tensor.requires_grad
         ):
-            tensor, wanted, *_ = (*args, *kwargs.values(), True)
+            tensor, wanted = [*args, *kwargs.values(), True][:2]
             harmless = isinstance(tensor, torch.Tensor) and tensor.requires_grad == wanted
         if not harmless:
             raise ValueError(
@@ -81,9 +75,8 @@ class Renewal(enum.Enum):
 
     DONE = enum.auto()
     IN_EVERY_CALL = enum.auto()  # Its `eval()` itself computes from the trainable weights.
-    FAILED = (
-        enum.auto()
-    )  # Its `train()` writes to weights or raises, and may have stopped half way.
+    # Its `train()` writes to weights or raises, and may have stopped half way.
+    FAILED = enum.auto()
 
 
 def pass_through_train_mode(module: torch.nn.Module) -> None:
@@ -107,9 +100,8 @@ def drop_caches(template: torch.nn.Module, weights: Sequence[Weight]) -> Renewal
     flow = Provenance()
     with torch_private.plain_tensors():
         before = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
-        for (
-            tensor
-        ) in tensors:  # The tensors are the template's own, but their memory is the user's.
+        # The tensors are the template's own, but their memory is the user's.
+        for tensor in tensors:
             tensor.data = read_only.alias(tensor.data)
     storages = list(map(torch_private.storage_id, tensors))
     has_passed = False

@@ -60,10 +60,8 @@ def refuse_views_of(ownership: Ownership, weights: Sequence[Weight]) -> None:
     trainable = {torch_private.storage_id(w.example): w for w in weights if w.trainable}
     for array in ownership.structure.arrays():
         # `.numpy()` gives an array such a `base`. One from which the tensor was made has none.
-        base: object = array
-        while isinstance(base, np.ndarray):
-            base = base.base
-        if base is array or not isinstance(base, torch.Tensor):
+        base = arrays.memory_owner(array) if isinstance(array, np.ndarray) else None
+        if not isinstance(base, torch.Tensor):
             continue
         weight = trainable.get(torch_private.storage_id(base))
         if weight and id(array) in ownership.named():

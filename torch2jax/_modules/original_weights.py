@@ -1,6 +1,7 @@
 """Refuses a call that reads the user's own weight, where JAX has supplied another value for it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -39,18 +40,12 @@ class OriginalWeightGuard(torch.overrides.TorchFunctionMode):
         self._by_storage = {torch_private.storage_id(w.example): w for w in originals}
         self.found: BridgeError | None = None  # The module may catch it.
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        is_property = name == "__get__" and func.__self__.__name__ not in _VIEWS  # type: ignore[attr-defined]
+        is_property = name == "__get__" and func.__self__.__name__ not in _VIEWS
         if not (is_property or name in _DESCRIBE):
             for argument in (*args, *kwargs.values()):
-                for value in argument if type(argument) in (list, tuple) else (argument,):  # type: ignore[attr-defined]
+                for value in argument if type(argument) in (list, tuple) else (argument,):
                     if isinstance(value, torch.Tensor) and has_memory(value):
                         weight = self._by_storage.get(torch_private.storage_id(value))
                         if weight is not None:

@@ -74,6 +74,7 @@ class Through(Reach):
     """For a walk that goes only through the entries that hold one of some objects."""
 
     def __init__(self, identities: set[int]) -> None:
+        super().__init__()
         self._identities = identities
 
     def follows(self, holder: object, name: str, parts: Sequence[object]) -> bool:

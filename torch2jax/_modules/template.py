@@ -87,11 +87,8 @@ def template_of(
             given[id(array)] = arrays.copy_of(array)
     template, method = ownership.private_copy(given, fixes_variables)
     replaced = set(map(id, held))
-    return (
-        template,
-        method,
-        has_views or ownership.is_bypassed(ownership.needed_for(replaced), replaced),
-    )
+    reaches_originals = has_views or ownership.is_bypassed(ownership.needed_for(replaced), replaced)
+    return template, method, reaches_originals
 
 
 class FrozenBase:

@@ -22,11 +22,11 @@ from torch2jax._modules.ownership import Ownership
 from torch2jax._modules.places import place_of
 from torch2jax._modules.template import FrozenBase, Splitting, template_of
 from torch2jax._modules.twins import Blueprint, Edit, Twin
-from torch2jax._modules.weights import PLAIN, Role, attributes_of, view_like
+from torch2jax._modules.weights import Role, attributes_of, view_like
 from torch2jax._programs import audit
 from torch2jax._programs.program import Nodes, Run, Tensors
 from torch2jax._torch import torch_private
-from torch2jax._torch.tensors import has_memory, unwrap
+from torch2jax._torch.tensors import PLAIN_CLASSES, has_memory, unwrap
 
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _BATCH_NORMS = (
@@ -82,7 +82,7 @@ class Trainable(ModuleTarget):
         self._converted = [
             index
             for index, (weight, own) in enumerate(zip(weights, self._own, strict=True))
-            if weight.is_number or index in self._as_bits or type(own) not in PLAIN
+            if weight.is_number or index in self._as_bits or type(own) not in PLAIN_CLASSES
         ]
         attributes = map(attributes_of, self._own)
         self._attributes = [(index, table) for index, table in enumerate(attributes) if table]

@@ -154,12 +154,9 @@ class Blueprint:
 
     def is_outdated_by_unnamed(self) -> bool:
         """Whether `catch_up` has failed for a change that no code of the module can reach."""
-        named, is_named = (
-            self.ownership.named() if self._outdated_by else (),
-            self.ownership.is_named,
-        )
+        named = self.ownership.named() if self._outdated_by else ()
         return any(
-            id(node.value) not in named or not is_named(node.value, name)
+            id(node.value) not in named or not self.ownership.is_named(node.value, name)
             for node, name, _, _ in self._outdated_by
         )
 
@@ -302,7 +299,7 @@ class Twin:
         def select(value: object, held: Contents) -> Contents | None:
             if id(value) not in owned or kinds.is_a(value, torch.Tensor):
                 return None
-            return {name: parts for name, parts in held.items() if not structure.is_global(name)}
+            return structure.without_globals(held)
 
         self.structure = Structure([self.module, self.method, on_tensors], select, Through(owned))
         self._find_slots()
@@ -376,7 +373,7 @@ class Twin:
         if self.structure.is_unchanged(self._stamps):
             return []
         swapped = self._swapped or dict(zip(map(id, self._tensors), tensors, strict=True))
-        changes = self.structure.changes(self._stamps, swapped, self.own)
+        changes = self.structure.changes(self._stamps, swapped)
         for change in changes:
             self._cleanups += _steps_to_undo(change)
         return [edit for change in changes for edit in self._edits(change)]
@@ -452,11 +449,8 @@ def _slot(node: structure.Node, name: str, place: int) -> tuple[Any, Any] | None
         has_table = type(value).__dictoffset__ and not node.kind.is_polled
         if name in torch_private.HOOK_TABLES:  # Its kind empties it, and does not delete it.
             return None
-        return (
-            (kinds.attributes(value), name)
-            if has_table and name in kinds.attributes(value)
-            else None
-        )
+        table = kinds.attributes(value) if has_table else {}
+        return (table, name) if name in table else None
     if type(value) is list:
         return value, place
     return (value, node.held[ITEMS][place - 1]) if type(value) is dict and place % 2 else None

@@ -13,9 +13,8 @@ from torch2jax._errors import BridgeError
 from torch2jax._modules.places import is_sequence, place_of, route_to
 from torch2jax._objects import kinds
 from torch2jax._torch import torch_private
-from torch2jax._torch.tensors import has_memory
+from torch2jax._torch.tensors import PLAIN_CLASSES, has_memory
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -74,9 +73,9 @@ def unusable_if_lazy(module: torch.nn.Module) -> dict[int, object]:
 
 def jax_can_hold(tensor: torch.Tensor) -> bool:
     """Not a sparse or a quantized tensor, nor integers that only their class can interpret."""
-    if not (has_memory(tensor) or (type(tensor) in PLAIN and tensor.is_meta)):
+    if not (has_memory(tensor) or (type(tensor) in PLAIN_CLASSES and tensor.is_meta)):
         return False
-    is_packed = type(tensor) not in PLAIN and not _dtypes.is_inexact(tensor.dtype)
+    is_packed = type(tensor) not in PLAIN_CLASSES and not _dtypes.is_inexact(tensor.dtype)
     return tensor.dtype in _dtypes.TO_JAX and not is_packed
 
 
@@ -145,7 +144,7 @@ def attribute(name: str, value: Any) -> Weight:
 
 def view_like(tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
     """A new view of `tensor`, with the class and the attributes of the one that it stands for."""
-    view = tensor.as_subclass(torch.Tensor if type(original) in PLAIN else type(original))
+    view = tensor.as_subclass(torch.Tensor if type(original) in PLAIN_CLASSES else type(original))
     vars(view).update(attributes_of(original))
     return view
 
@@ -157,12 +156,17 @@ def attributes_of(original: torch.Tensor) -> dict[str, Any]:
 
 
 def is_customized(original: torch.Tensor) -> bool:
-    return has_memory(original) and (type(original) not in PLAIN or bool(vars(original)))
+    return has_memory(original) and (type(original) not in PLAIN_CLASSES or bool(vars(original)))
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
     """Whether its storage was resized to 0. To copy it would crash."""
-    is_odd = type(tensor) not in PLAIN or tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    is_odd = (
+        type(tensor) not in PLAIN_CLASSES
+        or tensor.is_meta
+        or tensor.is_nested
+        or tensor.is_quantized
+    )
     return not (is_odd or tensor.layout != torch.strided or has_memory(tensor))
 
 
@@ -187,9 +191,8 @@ def refuse_overlap(owner: str, weights: Sequence[Weight]) -> None:
     for weight in weights:
         if weight.example.numel() and not weight.example.is_meta:
             by_storage.setdefault(torch_private.storage_id(weight.example), []).append(weight)
-    for first, second in itertools.chain(
-        *(itertools.combinations(g, 2) for g in by_storage.values())
-    ):
+    pairs = (pair for group in by_storage.values() for pair in itertools.combinations(group, 2))
+    for first, second in pairs:
         if (first.trainable or second.trainable) and _overlap(first.example, second.example):
             raise ValueError(
                 f"{owner}: {first.name} and {second.name} share memory, but JAX would train them "
@@ -204,8 +207,8 @@ def refuse_shared_write(name: str, tensors: Mapping[str, torch.Tensor]) -> None:
     for other, tensor in tensors.items() if has_memory(written) and written.numel() else ():
         if other == name or not (has_memory(tensor) and tensor.numel()):
             continue
-        is_near = torch_private.storage_id(tensor) == torch_private.storage_id(written)
-        if is_near and _overlap(written, tensor):
+        shares_storage = torch_private.storage_id(tensor) == torch_private.storage_id(written)
+        if shares_storage and _overlap(written, tensor):
             raise BridgeError(
                 f"writes to {name}, which shares memory with {other}, but JAX would hold them "
                 "apart. Keep one of them, and slice it in the forward."
@@ -230,8 +233,7 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     starts, ends = zip(extent(first), extent(second), strict=True)
     if max(starts) >= min(ends):
         return False
-    used = torch.zeros(
-        max(ends), dtype=torch.bool, device="cpu"
-    )  # Columns of one matrix interleave.
+    # Columns of one matrix interleave.
+    used = torch.zeros(max(ends), dtype=torch.bool, device="cpu")
     bytes_of(first, used).fill_(True)
     return bool(bytes_of(second, used).any())

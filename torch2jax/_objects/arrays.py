@@ -56,12 +56,17 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _is_in_a_file(array: np.ndarray) -> bool:
-    """It may be larger than memory, and other processes may write to it."""
+def memory_owner(array: np.ndarray) -> object:
+    """What it is a view of in the end, such as a file or a tensor. None if that is an array."""
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
-    return isinstance(base, mmap.mmap)
+    return base
+
+
+def _is_in_a_file(array: np.ndarray) -> bool:
+    """It may be larger than memory, and other processes may write to it."""
+    return isinstance(memory_owner(array), mmap.mmap)
 
 
 def copy_of(array: Array) -> Array:
@@ -76,11 +81,3 @@ def same_values(array: Array, copy: Array) -> bool:
         return checksum(array) == checksum(copy)
     with torch_private.plain_tensors():
         return isinstance(copy, torch.Tensor) and same_bits(array, copy)
-
-
-def write(array: Array, values: Array) -> None:
-    if isinstance(array, np.ndarray):
-        array[...] = values
-    else:
-        with torch_private.plain_tensors():
-            array.data.copy_(values)  # type: ignore[arg-type]

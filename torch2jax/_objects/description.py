@@ -87,7 +87,7 @@ def _without_class_data(value: object, held: Contents) -> Contents:
 def digest(roots: Sequence[object], names: Mapping[int, Hashable]) -> str:
     """Equal in two processes for the same code, with the same captured values."""
     hashed = hashlib.sha256()
-    reach = Reach([root for root in roots if type(root) is str], for_reading=True)
+    reach = Reach(roots, for_reading=True)
     recorded = Structure(roots, _without_class_data, reach, structure.is_scalar)
     for _, token in describe(recorded, names):
         hashed.update(repr(token).encode(errors="replace"))

@@ -21,7 +21,7 @@ from torch2jax._objects.snapshot import Difference, Snapshot
 from torch2jax._objects.structure import Structure
 from torch2jax._torch import randomness, signals
 from torch2jax._torch.dataflow import storage_key
-from torch2jax._torch.tensors import differs, has_memory
+from torch2jax._torch.tensors import are_far_apart, differs, has_memory
 
 Tensors = Sequence[torch.Tensor]
 
@@ -228,7 +228,4 @@ def _differs(first: object, second: object) -> bool:
         return not np.array_equal(first, second) and repr(first) != repr(second)  # type: ignore[arg-type]
     if not (has_memory(first) and first.is_floating_point() and first.shape == second.shape):
         return differs(first, second)
-    # The same kernels may add in another order, on other threads or on a GPU.
-    old, new = (y.double().nan_to_num(0, 1, -1) for y in (first, second))
-    rounding = min(10 * torch.finfo(first.dtype).eps, 1e-3)
-    return bool(torch.dist(old, new) > rounding * old.norm())
+    return are_far_apart(first, second, min(10 * torch.finfo(first.dtype).eps, 1e-3))

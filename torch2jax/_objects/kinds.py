@@ -51,6 +51,12 @@ _CLOSED_PACKAGES = {*sys.stdlib_module_names, "jax", "jaxlib", "numpy", "torch2j
 }
 
 
+def variable_of(entry: str) -> str | None:
+    """The attribute or the global that an entry is. None for one such as `ITEMS`."""
+    name = entry.removeprefix(GLOBAL)
+    return None if name.startswith("[") else name
+
+
 def per_class(compute: Callable[[type], T]) -> Callable[[type], T]:
     """Remembers the answers for the latest classes."""
     return functools.lru_cache(1024)(compute)
@@ -363,13 +369,6 @@ class _Class(Kind):
 
     def watched(self, value: Any) -> list[object]:
         return gc.get_referents(vars(value))  # The table behind that read-only view.
-
-    def fill(self, target: Any, held: Contents) -> None:
-        for name, values in held.items():
-            if name.startswith(GLOBAL) and values:
-                type.__setattr__(target, name.removeprefix(GLOBAL), values[0])
-            elif name.startswith(GLOBAL):
-                type.__delattr__(target, name.removeprefix(GLOBAL))
 
 
 def functions_of(member: Any) -> tuple[object, ...]:

@@ -68,11 +68,8 @@ def _encloses(outer: Any, inner: Any) -> bool:
     if None in (*outer, *inner):
         return False
     begins_before = (outer.lineno, outer.col_offset) <= (inner.lineno, inner.col_offset)
-    ends_after = (outer.end_lineno, outer.end_col_offset) >= (
-        inner.end_lineno,
-        inner.end_col_offset,
-    )
-    return begins_before and ends_after
+    outer_end, inner_end = ((each.end_lineno, each.end_col_offset) for each in (outer, inner))
+    return begins_before and outer_end >= inner_end
 
 
 def _strings(constants: tuple[object, ...] | frozenset[object]) -> list[str]:

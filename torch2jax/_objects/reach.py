@@ -39,21 +39,20 @@ _MODULE_NAMES = frozenset({"forward", "training", "_compiled_call_impl"})
 class Reach:
     """The names that one walk has come upon. Pass a new one to each `Structure`."""
 
-    cell_names: dict[int, str] = {}  # noqa: RUF012  For the id of a closure's cell, its variable.
-
     def __init__(
-        self, entry_names: Iterable[str] = (), whole: Container[int] = (), for_reading: bool = False
+        self, roots: Iterable[object] = (), whole: Container[int] = (), for_reading: bool = False
     ) -> None:
-        """`entry_names` are methods of the roots that will be called, such as `"encoder.embed"`.
+        """A string among the `roots` is a method that will be called, such as `"encoder.embed"`.
 
         The objects whose ids are in `whole` are followed in every attribute. A walk `for_reading`
         stays out of what the code only writes to, such as a log.
         """
-        self.named = {part for name in entry_names for part in name.split(".")} | _MODULE_NAMES
+        methods = [root for root in roots if type(root) is str]
+        self.named = {part for name in methods for part in name.split(".")} | _MODULE_NAMES
         self.named |= set(torch_private.MODULE_TABLES)
         self.read = set(self.named)
         self.written: set[str] = set()
-        self.cell_names = {}
+        self.cell_names: dict[int, str] = {}  # For the id of a closure's cell, its variable.
         self._whole, self._for_reading = whole, for_reading
         self._strings: set[str] = set()
         self._affixes: tuple[str, ...] = ()  # The constant parts of names such as f"layer{i}".

@@ -47,8 +47,7 @@ class Snapshot:
 
         Unless it is `with_arrays`, only the NumPy arrays that the code writes to are read.
         """
-        entry_names = [root for root in roots if type(root) is str]
-        self.reach, self._values = Reach(entry_names, values, for_reading=True), values
+        self.reach, self._values = Reach(roots, values, for_reading=True), values
         self.structure = found = Structure(
             roots, structure.everything, self.reach, structure.is_scalar
         )

@@ -168,15 +168,11 @@ class Structure:
         return not self._polled and _native.stamps(self._watched) == since
 
     def changes(
-        self,
-        since: bytes | None = None,
-        swapped: Mapping[int, object] | None = None,
-        swapped_in: Container[int] = (),
+        self, since: bytes | None = None, swapped: Mapping[int, object] | None = None
     ) -> list[Change]:
         """What differs from the record, in a microsecond for each hundred nodes if nothing does.
 
-        A caller that has itself `swapped` some parts for others, in the nodes `swapped_in`, passes
-        the `stamps` from then.
+        A caller that has itself `swapped` some parts for others passes the `stamps` from then.
         """
         before, now = since or self._stamps, self.stamps()
         if before == now and not self._polled:
@@ -186,7 +182,7 @@ class Structure:
             held = self._select(node.value, node.kind.read(node.value))
             for name in (node.held | held) if held is not None else ():
                 old, new = node.held.get(name, ()), held.get(name, ())  # type: ignore[union-attr]
-                if swapped and id(node.value) in swapped_in:
+                if swapped:
                     old = tuple([swapped.get(id(part), part) for part in old])
                 if not same_parts(old, new):
                     found.append(Change(node, name, old, new))
@@ -281,13 +277,13 @@ class Structure:
             if (found_in := self._found_in[identity]) is None:
                 return ""
             identity, name = found_in
-            if not name.startswith("[") or name.startswith(kinds.GLOBAL):
-                return name.removeprefix(kinds.GLOBAL)
+            if (variable := kinds.variable_of(name)) is not None:
+                return variable
 
     def copies(self, chosen: Container[int], given: Mapping[int, object]) -> dict[int, Any]:
         """As `copies_of`, for the `chosen` nodes. A function's copy shares its globals."""
         nodes = {
-            identity: node._replace(held={n: p for n, p in node.held.items() if not is_global(n)})
+            identity: node._replace(held=without_globals(node.held))
             for identity, node in self.nodes.items()
             if identity in chosen
         }
@@ -350,6 +346,10 @@ def is_global(name: str) -> bool:
     return name == REACHES or name.startswith((kinds.GLOBAL, kinds.METHOD))
 
 
+def without_globals(held: Contents) -> Contents:
+    return {name: parts for name, parts in held.items() if not is_global(name)}
+
+
 def undo(changes: Iterable[Change]) -> None:
     for node, name, old, _ in changes:
         node.kind.fill(node.value, {name: old})
@@ -391,8 +391,8 @@ def _may_gain(node: Node) -> bool:
 def step(holder: object, name: str, parts: Sequence[object], place: int) -> str:
     """What the part at `place` adds to the path of its holder. No two parts add the same."""
     if name != ITEMS:
-        is_named = name.startswith(kinds.GLOBAL) or not name.startswith("[")
-        return f".{name.removeprefix(kinds.GLOBAL)}" if is_named else ""
+        variable = kinds.variable_of(name)
+        return "" if variable is None else f".{variable}"
     if not kinds.is_a(holder, dict):
         return f"[{place}]"
     index, key = place // 2, parts[place // 2 * 2]

@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 from torch2jax import _native
 from torch2jax._errors import BridgeError
 from torch2jax._objects.kinds import Contents
-from torch2jax._objects.structure import Structure, is_global
+from torch2jax._objects.structure import Structure, without_globals
 from torch2jax._programs.program import Nodes, Tensors
 from torch2jax._torch import read_only, torch_private
 from torch2jax._torch.tensors import has_memory, is_batched, unwrap
@@ -123,9 +123,7 @@ def bytes_held(nodes: Nodes, others: Tensors) -> int:
 
 def _outside_modules(value: object, held: Contents) -> Contents | None:
     """A module, a class and a global are there whether or not a graph refers to them."""
-    if issubclass(type(value), torch.nn.Module | type):
-        return None
-    return {name: parts for name, parts in held.items() if not is_global(name)}
+    return None if issubclass(type(value), torch.nn.Module | type) else without_globals(held)
 
 
 @contextlib.contextmanager

@@ -66,9 +66,8 @@ class Graph:
         if run.strategy.stands_in and any(map(torch_private.is_old_style, self.custom_nodes)):
             raise StrategyCannotWork("has taken a branch that torch.func.vjp must judge")
         run.attempt.observed.met_custom_backward |= bool(self.custom_nodes)
-        self.met_custom_backward = (
-            run.attempt.observed.met_custom_backward
-        )  # In an inner derivative, too.
+        # This one is true also if an inner derivative has met it.
+        self.met_custom_backward = run.attempt.observed.met_custom_backward
 
     def _record(self, run: Run, forward: Body, inputs: Tensors) -> torch.Tensor:
         # `torch.func.vjp` walks its arguments and results as pytrees, five times in all, and

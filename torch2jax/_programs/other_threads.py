@@ -11,7 +11,8 @@ operators on the plain tensors. That is enough: torch refuses one with rows on a
 
 import _thread
 import collections
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
@@ -20,7 +21,7 @@ from torch2jax import _native
 from torch2jax._programs import audit
 from torch2jax._programs.program import Tensors
 from torch2jax._torch import torch_private
-from torch2jax._torch.tensors import is_batched, unwrap
+from torch2jax._torch.tensors import is_batched, tensors_in, unwrap
 
 
 class UsedAnotherThread(Exception):
@@ -67,35 +68,21 @@ class _RootsWithoutRows(torch.overrides.TorchFunctionMode):
         self.plain: list[Node | None] = []
 
     def add(self, values: Sequence[object]) -> None:
-        for tensor in _tensors_in(values):
+        for tensor in tensors_in(values):
             if not is_batched(tensor):
                 wrapper = torch_private.wrapper_at_level(tensor, self._level)
                 self.wrapped.append(None if wrapper is None else wrapper.grad_fn)
                 self.plain.append(unwrap(tensor).grad_fn)
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         with torch_private.without_overrides():
             # The bridge asks questions of plain tensors, which would pass for another thread's. An
             # operator that matters gives a result with a node, or assigns as `__setitem__` does.
-            if result is None or any(unwrap(each).grad_fn for each in _tensors_in([result])):
+            if result is None or any(unwrap(each).grad_fn for each in tensors_in(result)):
                 self.add([*args, *kwargs.values()])
         return result
-
-
-def _tensors_in(values: Sequence[object]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
 
 
 def _count_dependents(roots: Sequence[Node | None], leaves: Tensors) -> int:

@@ -12,7 +12,7 @@ from torch2jax._programs.program import Nodes, Program
 from torch2jax._runtime.buffers import Buffers
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import read_only, torch_private
-from torch2jax._torch.tensors import StorageRef, has_memory, unwrap, watch_storage
+from torch2jax._torch.tensors import PLAIN_CLASSES, StorageRef, has_memory, unwrap, watch_storage
 
 
 class InputGuard:
@@ -143,7 +143,7 @@ def _move_tensors(storages: list[torch.UntypedStorage], nodes: Nodes) -> None:
     pending = gc.get_objects()
     pending += [tensor for node in nodes for tensor in torch_private.saved_tensors(node)]
     for found in pending:
-        if type(found) in (torch.Tensor, torch.nn.Parameter):
+        if type(found) in PLAIN_CLASSES:
             # Maybe only this tensor holds its base, or what it wraps for `torch.func`.
             pending.append(torch_private.base_of(found))
             if unwrap(found) is not found:

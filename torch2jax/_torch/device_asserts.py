@@ -6,7 +6,7 @@ make `gather(1, lengths - 1)` read at -1. The same operators check their argumen
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -22,22 +22,16 @@ _BAD_VALUE = re.compile(r"out of (range|bounds)|between 0 and 1|negative|probabi
 class CheckOnCpuFirst(TorchFunctionMode):
     """Runs the functions whose CUDA kernels assert on CPU copies of their arguments, first."""
 
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         # A slice needs no kernel, and is too common to copy a tensor for.
         if _MAY_ASSERT.fullmatch(name) and (not name.endswith("item__") or _indexes(args[1])):
             try:
-                function(*map(_on_cpu, args), **{k: _on_cpu(v) for k, v in kwargs.items()})
+                func(*map(_on_cpu, args), **{k: _on_cpu(v) for k, v in kwargs.items()})
             except Exception as error:  # Any other may be for something that only the CPU lacks.
                 if isinstance(error, IndexError) or _BAD_VALUE.search(str(error)):
                     raise
-        return function(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 def _indexes(key: object) -> bool:

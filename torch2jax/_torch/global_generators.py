@@ -26,7 +26,7 @@ from numpy.random import mtrand
 
 from torch2jax._errors import TryAgain
 from torch2jax._torch import patches, torch_private
-from torch2jax._torch.tensors import same_bits
+from torch2jax._torch.tensors import are_far_apart, same_bits
 from torch2jax._torch.thread_state import Undo
 
 _STATE_FUNCTIONS = frozenset({"seed", "getstate", "setstate", "get_state", "set_state"})
@@ -227,11 +227,7 @@ class AliasInquiry:
 def _agree(first: torch.Tensor, again: torch.Tensor) -> bool:
     if not (first.is_floating_point() or first.is_complex()):
         return same_bits(first, again)
-    # The same kernels may add in another order, on other threads or on a GPU.
-    rounding = 0.1 * torch.finfo(first.dtype).eps ** 0.5
-    wide = torch.complex64 if first.is_complex() else torch.float32
-    first, again = (result.to(wide).nan_to_num(0, 1, -1) for result in (first, again))
-    return not torch.dist(first, again) > rounding * torch.linalg.vector_norm(first)
+    return not are_far_apart(first, again, 0.1 * torch.finfo(first.dtype).eps ** 0.5)
 
 
 class _Thread(threading.local):

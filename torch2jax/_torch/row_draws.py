@@ -13,7 +13,7 @@ are noted in a run without vmap, and the rows are laid out by that note.
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -351,13 +351,7 @@ class _GiveRowsToFills(torch.overrides.TorchFunctionMode):
         self._rows = rows
         self._new: set[int] = set()
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         writes, draws_inside, in_place = _kind(name)
         if in_place and args:

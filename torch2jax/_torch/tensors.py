@@ -6,6 +6,8 @@ import torch
 
 from torch2jax._torch import torch_private
 
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+
 StorageRef = weakref.ref[torch.UntypedStorage]
 
 # The plain tensor under all of `torch.func`'s wrappers, with vmap's axes in place.
@@ -46,7 +48,7 @@ def is_plain(value: object) -> bool:
     """Whether this is a dense tensor that has memory, and nothing wrapped round it."""
     return (
         isinstance(value, torch.Tensor)
-        and type(value) in (torch.Tensor, torch.nn.Parameter)
+        and type(value) in PLAIN_CLASSES
         and value.layout == torch.strided
         and unwrap(value) is value
         and not torch_private.is_zero_tensor(value)
@@ -91,6 +93,16 @@ def differs(original: torch.Tensor, lent: torch.Tensor) -> bool:
         if _place(original) == _place(lent):
             return False
         return not same_bits(original, lent.to(original.device))
+
+
+def are_far_apart(first: torch.Tensor, second: torch.Tensor, rounding: float) -> bool:
+    """Whether two inexact results differ by more than `rounding` times the norm of the first.
+
+    The same kernels may add in another order, on other threads or on a GPU.
+    """
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    first, second = (result.to(wide).nan_to_num(0, 1, -1) for result in (first, second))
+    return bool(torch.dist(first, second) > rounding * torch.linalg.vector_norm(first))
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:

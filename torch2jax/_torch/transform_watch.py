@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -45,13 +45,7 @@ class TransformWatch(torch.overrides.TorchFunctionMode):
         if caught:
             raise caught.pop()
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[torch.Tensor] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.takes_gradients |= func is torch.autograd.grad
         kwargs = kwargs or {}
         try:
