@@ -41,6 +41,10 @@ class ImpureFunction(BridgeError):
     """It keeps state that nobody declared, or what it reads has changed. No retry would help."""
 
 
+class StrategyCannotWork(BridgeError):
+    """This way to run the function would give a wrong answer, and a plainer one must be tried."""
+
+
 class TryAgain(BridgeError):
     """The attempt has learnt what it needed from the start. Its strategy is not at fault."""
 

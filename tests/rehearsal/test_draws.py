@@ -13,6 +13,7 @@ from support import Counted, assert_close
 
 from torch2jax import FallbackWarning, torch2jax
 from torch2jax._torch import randomness
+from torch2jax._torch.user_generators import UserGenerators
 
 KEYS = jax.random.split(jax.random.key(0), 3)
 ONES = jnp.ones(16)
@@ -83,7 +84,7 @@ def test_a_captured_generator_of_the_gpu_gives_way_to_the_key(gpu, monkeypatch):
         return x
 
     chosen = []
-    monkeypatch.setattr(randomness.Draws, "_was_seeded_in_call", lambda *_: False)
+    monkeypatch.setattr(UserGenerators, "was_seeded_in_call", lambda *_: False)
     torch2jax(draw)(ONES, rng=KEYS[0]).block_until_ready()
     assert set(chosen) == {None}
 

@@ -23,6 +23,7 @@ from test_transform_faults import FAULTS
 
 from torch2jax._torch import randomness, remedies, row_draws, thread_state, torch_private
 from torch2jax._torch.remedies import segments
+from torch2jax._torch.user_generators import KnownGenerators
 
 pytestmark = [
     pytest.mark.cpu_only("it simulates a second device"),
@@ -115,7 +116,7 @@ def test_per_example_gradients_of_a_recurrent_layer_equal_the_cpus(name, other):
 
 def keyed(device, action):
     def body(undo):
-        draws = randomness.Draws(device, randomness.KnownGenerators(), seeded=True)
+        draws = randomness.Draws(device, KnownGenerators(), seeded=True)
         undo.append(lambda: randomness._kernels.switch(False))
         draws.install(undo)
         with META:

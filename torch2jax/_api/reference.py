@@ -9,7 +9,8 @@ import jax
 import torch
 
 from torch2jax._calling import special_arrays, trees
-from torch2jax._calling.user_function import UserFunction, with_grad
+from torch2jax._calling.user_code import with_grad
+from torch2jax._calling.user_function import UserFunction
 from torch2jax._modules.module_target import ModuleTarget, bound
 from torch2jax._modules.places import place_of
 from torch2jax._modules.trainable import Trainable

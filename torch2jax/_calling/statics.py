@@ -132,7 +132,7 @@ class Statics:
         self._restarted: set[Entry] = set()
         self.saved_arrays: dict[int, Array] = {}  # The values of those that can be pinned.
         self.is_pinned = False
-        self._view: _View | None = None
+        self._view: _PinnedView | None = None
         self.end_tracing: Callable[[], object] = lambda: None  # Settles what is pinned, once.
 
     def writes_to_others(self, leaves: Sequence[object]) -> bool:
@@ -200,14 +200,14 @@ class Statics:
         if self._restarted:
             self.pin(self._restarted)
 
-    def for_run(self) -> "_View":
+    def for_run(self) -> "_PinnedView":
         """Its `leaves` are what to call the function with. Tell it when the run has ended."""
         view = self._view
         if view is None or not view.is_current():
             view = self._view = self._make_view()
         return view
 
-    def _make_view(self) -> "_View":
+    def _make_view(self) -> "_PinnedView":
         assert self.recorded is not None
         old: dict[int, Contents] = {}
         for node, name, parts, _ in self.callers_changes():
@@ -222,13 +222,13 @@ class Statics:
             for array in self.recorded.arrays()
             if id(array) in self._pinned_arrays and not is_written(array)
         ]
-        return _View(self, old, watched, self._restarted)
+        return _PinnedView(self, old, watched, self._restarted)
 
 
 _ALL = "[all]"
 
 
-class _View:
+class _PinnedView:
     """The objects for a run, while they and the caller's own stay as they are."""
 
     def __init__(

@@ -17,8 +17,8 @@ from torch2jax._torch.tensors import has_memory, unwrap
 _MOST_OBJECTS = 2000
 
 
-class StoreWatch:
-    """Make it before the call."""
+class ContainerStamps:
+    """Shows what a call has added to these containers. Make it before the call."""
 
     def __init__(self, containers: list[Any]) -> None:
         # To read all of a long log would make each step slower than the last.

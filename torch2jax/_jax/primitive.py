@@ -46,10 +46,6 @@ class Executables(dict[Program, Callable[..., Arrays]]):
     function lives, so a program that held the function would never be freed.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._on_cpu = jax.default_backend() == "cpu"
-
     def __missing__(self, program: Program) -> Callable[..., Arrays]:
         def torch_call(*operands: jax.Array) -> Arrays:
             return bind(program, operands)
@@ -62,12 +58,8 @@ class Executables(dict[Program, Callable[..., Arrays]]):
             with jax.disable_jit(False):
                 return self.run(program, operands)
         try:
-            results = self[program](*operands)
-            # JAX queues a call whose operands are not ready, and an error would then miss the
-            # caller's `except`. On a GPU, waiting would also wait for the kernels.
-            if results and self._on_cpu:
-                results[0].block_until_ready()
-            return results
+            # An error is raised here, since `lowering.py` has JAX wait for a CPU executable.
+            return self[program](*operands)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             # From its second call on, jit reports a failure as a ValueError.
             if not str(error).startswith("INTERNAL: "):

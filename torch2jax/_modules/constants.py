@@ -188,7 +188,7 @@ class Constants:
         self._aliases, self._unmarked = [], {}
 
 
-class Followers:
+class SharedParameters:
     """The tensors in a private copy of a module that stand for parameters which stay in torch.
 
     They see a write to the user's parameter, since they share its memory, but not an assignment to
@@ -197,9 +197,9 @@ class Followers:
     """
 
     def __init__(self, module: torch.nn.Module, copy: torch.nn.Module, in_jax: set[str]) -> None:
-        own = dict(copy.named_parameters())
+        in_copy = dict(copy.named_parameters())
         self._pairs = [
-            (parameter, own[name])
+            (parameter, in_copy[name])
             for name, parameter in module.named_parameters()
             if name not in in_jax and has_memory(parameter)
         ]
@@ -212,9 +212,9 @@ class Followers:
             return
         kind = operator.attrgetter("shape", "dtype", "device")
         with torch_private.plain_tensors():
-            for original, follower in self._pairs:
-                if kind(original) == kind(follower):
-                    follower.data = original.data
+            for original, own in self._pairs:
+                if kind(original) == kind(own):
+                    own.data = original.data
         self._addresses = addresses
 
 

@@ -24,7 +24,7 @@ class Record(NamedTuple):
 
 
 @dataclasses.dataclass
-class Tried:
+class PassedTrials:
     """The trials that one signature has passed."""
 
     changes: set[tuple[bytes, str]] = dataclasses.field(default_factory=set)  # Modes and a name.
@@ -50,8 +50,8 @@ class History:
         self.revision = 0
         self._tried = WeakIdKeyDictionary()
 
-    def tried_by(self, signature: object) -> Tried:
-        return self._tried.get(signature) or self._tried.setdefault(signature, Tried())
+    def tried_by(self, signature: object) -> PassedTrials:
+        return self._tried.get(signature) or self._tried.setdefault(signature, PassedTrials())
 
     def add_records(self, users_module: torch.nn.Module, values: Mapping[str, object]) -> None:
         for name, value in values.items():

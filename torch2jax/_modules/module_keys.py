@@ -19,7 +19,7 @@ _STANDS_FOR = "__torch2jax_stands_for__"
 _WEAK_TABLES = weakref.WeakKeyDictionary, weakref.WeakSet
 
 
-class Keys:
+class SubmoduleKeys:
     """The submodules of one blueprint that are keys in shared tables."""
 
     def __init__(

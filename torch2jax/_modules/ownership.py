@@ -70,7 +70,7 @@ def _is_small(start: object, left_out: Container[int]) -> bool:
     return True
 
 
-class Through(Reach):
+class ThroughOnly(Reach):
     """For a walk that goes only through the entries that hold one of some objects."""
 
     def __init__(self, identities: set[int]) -> None:

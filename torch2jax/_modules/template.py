@@ -9,7 +9,7 @@ import torch
 
 from torch2jax._errors import BridgeError
 from torch2jax._modules.numpy_arrays import refuse_views_of
-from torch2jax._modules.ownership import Ownership, Through
+from torch2jax._modules.ownership import Ownership, ThroughOnly
 from torch2jax._modules.weights import (
     Role,
     Weight,
@@ -118,7 +118,7 @@ class FrozenBase:
             lambda value, held: (
                 held if id(value) in owned and not kinds.is_a(value, torch.Tensor) else None
             ),
-            Through(owned),
+            ThroughOnly(owned),
         )
         self._has_changed = False
 

@@ -12,7 +12,7 @@ from torch2jax._calling import numbers, trees
 from torch2jax._calling.target import Args, Kwargs
 from torch2jax._errors import BridgeError, OutgrownError, TryAgain
 from torch2jax._modules import lost_state, modes, original_weights
-from torch2jax._modules.constants import Followers
+from torch2jax._modules.constants import SharedParameters
 from torch2jax._modules.module_target import (
     Method,
     ModuleTarget,
@@ -54,11 +54,13 @@ class Trainable(ModuleTarget):
             template, method, _ = template_of(ownership, originals, splitting.is_layer)
         self._remakes_caches = renewal is modes.Renewal.IN_EVERY_CALL
         super().__init__(template, method)
-        self._watched = (
+        self._guarded_originals = (
             [w for w in originals if w.role is not Role.ATTRIBUTE] if reaches_originals else []
         )
         self._base = FrozenBase.of(ownership, originals)
-        self._followers = Followers(module, template, {weight.name for weight in originals})
+        self._shared_parameters = SharedParameters(
+            module, template, {weight.name for weight in originals}
+        )
         self.weights = weights = splitting.weights_of(template)
         self.weight_count = len(weights)
         self._indices = {weight.name: index for index, weight in enumerate(weights)}
@@ -175,7 +177,7 @@ class Trainable(ModuleTarget):
         return lost_state.needs_option(names, self._option(names))
 
     def _blueprint(self, module: torch.nn.Module, method: Method) -> Blueprint:
-        self._followers.catch_up()
+        self._shared_parameters.catch_up()
         return super()._blueprint(module, method)
 
     def _leads_to_original(self, tensor: torch.Tensor) -> bool:
@@ -205,12 +207,12 @@ class Trainable(ModuleTarget):
             self._base.verify()
         if self._remakes_caches:
             modes.pass_through_train_mode(twin.module)
-        if not self._watched:
+        if not self._guarded_originals:
             return super()._invoke(blueprint, twin, args, kwargs)
-        with original_weights.OriginalWeightGuard(self._watched) as watch:
+        with original_weights.OriginalWeightGuard(self._guarded_originals) as guard:
             result = super()._invoke(blueprint, twin, args, kwargs)
-        if watch.found:
-            raise watch.found
+        if guard.found:
+            raise guard.found
         return result
 
     def _verify(self, result: object, run: Run) -> None:

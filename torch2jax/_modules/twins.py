@@ -21,7 +21,7 @@ from torch2jax._errors import TryAgain
 from torch2jax._modules import module_keys
 from torch2jax._modules.constants import Constants
 from torch2jax._modules.numpy_arrays import ArrayCopies, Copy
-from torch2jax._modules.ownership import Ownership, Through
+from torch2jax._modules.ownership import Ownership, ThroughOnly
 from torch2jax._modules.places import is_sequence, place_of, route_to
 from torch2jax._modules.tensor_attributes import TensorAttributes
 from torch2jax._modules.weights import (
@@ -116,7 +116,7 @@ class Blueprint:
         ]
         self.originals = [*self.placeholders, *map(by_name.get, self.tensor_names[len(weights) :])]
 
-        self.keys = module_keys.Keys(ownership, self.copied, users_module)
+        self.keys = module_keys.SubmoduleKeys(ownership, self.copied, users_module)
         parts = list(module.modules())
         self.modes = bytes(bool(part.training) for part in parts)
         self.has_attention = any(isinstance(p, torch.nn.MultiheadAttention) for p in parts)
@@ -301,7 +301,9 @@ class Twin:
                 return None
             return structure.without_globals(held)
 
-        self.structure = Structure([self.module, self.method, on_tensors], select, Through(owned))
+        self.structure = Structure(
+            [self.module, self.method, on_tensors], select, ThroughOnly(owned)
+        )
         self._find_slots()
         self._unloaded = [(table, key, table[key]) for table, key, _ in self._slots]
         self._cleanups: list[Callable[[], object]] = []

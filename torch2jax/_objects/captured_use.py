@@ -10,7 +10,7 @@ import torch
 from torch2jax._objects import write_log
 from torch2jax._objects.snapshot import Snapshot
 from torch2jax._objects.write_log import Places
-from torch2jax._objects.write_watch import WriteWatch
+from torch2jax._objects.write_recorder import WriteRecorder
 from torch2jax._torch import torch_private
 from torch2jax._torch.dataflow import storage_key
 from torch2jax._torch.tensors import has_memory
@@ -41,7 +41,7 @@ class CapturedUse:
     is_repeatable: bool = True  # Whether two calls on equal inputs, from equal state, agree.
     builds_on_writes: bool = False  # Whether a second call changes its `places` again.
     updates_tensors: bool = False  # Whether it then changes tensors, and not only counts or times.
-    has_memory: bool = False  # Whether it then gives another result.
+    reads_own_writes: bool = False  # Whether it then gives another result.
 
     def version(self) -> int:
         """It rises when anyone writes to a tensor that the function reads."""
@@ -59,12 +59,12 @@ class WatchedRun:
             own = {id(part) for part in module.modules()}
             modules = [each for each in modules if id(each) not in own]
             tensors = _outside(module, tensors)
-        self.watch = WriteWatch(modules, tensors, follows_others=module is None)
-        self.log, self.flow = self.watch.log, self.watch.flow
+        self.recorder = WriteRecorder(modules, tensors, follows_others=module is None)
+        self.log, self.flow = self.recorder.log, self.recorder.flow
         self._needs_watch = module is None or bool(modules or tensors)
 
     def run(self, inputs: Iterable[torch.Tensor], action: Callable[[], T]) -> T:
-        return self.watch.run(inputs, action) if self._needs_watch else action()
+        return self.recorder.run(inputs, action) if self._needs_watch else action()
 
     def use(self) -> CapturedUse:
         is_twin = self._captured.module is not None  # It reads aliases of the module's tensors.

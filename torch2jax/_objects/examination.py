@@ -144,7 +144,7 @@ class Examination:
                 self._refuse(self._earlier, "a second, equal call gave another result")
             use = dataclasses.replace(use, is_repeatable=self._is_repeatable(may_draw))
         if second.changed_values or self.changed_values:
-            return self._with_memory(use)
+            return self._with_module_state(use)
         return use
 
     def _refuse_advancing(self, set_from_inputs: Sequence[Difference], may_draw: bool) -> None:
@@ -184,14 +184,17 @@ class Examination:
             return False
         self._refuse([d.path for d in changed], "a second, equal call gave another result")
 
-    def _with_memory(self, use: CapturedUse) -> CapturedUse:
+    def _with_module_state(self, use: CapturedUse) -> CapturedUse:
         """Tell a module's state from its records, by a run that starts where another has ended."""
         before, after = self._run(), self._run()
-        has_memory = use.is_repeatable and _differ(before.leaves, after.leaves)
+        reads_own_writes = use.is_repeatable and _differ(before.leaves, after.leaves)
         changed = after.changed_values
         has_tensors = any(isinstance(value, torch.Tensor | tuple) for value in changed)
         return dataclasses.replace(
-            use, builds_on_writes=bool(changed), updates_tensors=has_tensors, has_memory=has_memory
+            use,
+            builds_on_writes=bool(changed),
+            updates_tensors=has_tensors,
+            reads_own_writes=reads_own_writes,
         )
 
     def _refuse_tensors(self, tensors: Tensors, finding: str) -> None:

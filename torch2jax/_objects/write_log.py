@@ -1,6 +1,6 @@
 """The writes of one run that can be taken back, each with the value that it replaced.
 
-`write_watch.py` fills a log from the writes that it sees its own thread make. That is slow, so a
+`write_recorder.py` fills a log from the writes that it sees its own thread make. That is slow, so a
 warm call starts its log from the places that the function has been seen to write to.
 """
 

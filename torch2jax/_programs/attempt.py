@@ -36,6 +36,11 @@ class Plan:
     # forward mode.
     beyond_first_order: bool = False
     notes_layouts: bool = False  # Whether to fill `Observed.draw_layouts`.
+    # Whether the inputs are copies that show any write. A property would slow each call.
+    is_revealing: bool = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_revealing", self.first_run or self.seeks_writes)
 
 
 class Observed:

@@ -57,7 +57,7 @@ def must_be_saved(program: Program) -> bool:
     """Whether tracing has shown that a recompute would give another result."""
     function, use = program.function, program.function.traits.captured_use
     is_repeatable = use is None or use.is_repeatable
-    return program.seen_to_draw or function.captured.has_memory or not is_repeatable
+    return program.seen_to_draw or function.captured.reads_own_writes or not is_repeatable
 
 
 def as_run(program: Program, is_recompute: bool) -> Program:

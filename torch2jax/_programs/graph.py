@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from torch2jax._errors import BridgeError
+from torch2jax._errors import BridgeError, StrategyCannotWork
 from torch2jax._programs import audit
 from torch2jax._programs.masked_poles import push_past_poles
 from torch2jax._programs.other_threads import on_this_thread
 from torch2jax._programs.program import Body, Indices, Run, Spec, Tensors, pick, replaced
 from torch2jax._torch import randomness, torch_private
-from torch2jax._torch.transform_watch import StrategyCannotWork
 
 # Takes the linear operands, and whether the graph will be needed again.
 LinearMap = Callable[[Run, Tensors, bool], Tensors]

@@ -62,7 +62,7 @@ class CapturedState(NamedTuple):
     # Whether it is compiled, and wrapped functions build on each other's writes there.
     needs_order: bool = False
     is_updated: bool = False  # Whether its own writes there are more than notes.
-    has_memory: bool = False  # Whether its own writes change its next result.
+    reads_own_writes: bool = False  # Whether its own writes change its next result.
     # Whether JAX may drop or repeat its calls, as it may all but an eager one.
     is_transformed: bool = False
 

@@ -8,7 +8,8 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from torch2jax._objects.captured_use import CapturedUse
-from torch2jax._torch.randomness import KnownGenerators, Layouts
+from torch2jax._torch.randomness import Layouts
+from torch2jax._torch.user_generators import KnownGenerators
 
 
 class Strategy(NamedTuple):

@@ -96,7 +96,7 @@ def _attempt(
     undo.append(guard.release)
     guard.take_inputs()
     function, observed = program.function, attempt.observed
-    if function.captured.has_memory and program.passes:
+    if function.captured.reads_own_writes and program.passes:
         observed.must_not_run = function.options.stateful or repeated_effects.follows_a_forward(
             program, attempt, guard.inputs
         )

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from torch2jax._errors import TryAgain
+from torch2jax._errors import StrategyCannotWork, TryAgain
 from torch2jax._programs.attempt import Attempt, Plan
 from torch2jax._programs.program import Program, Tensors
-from torch2jax._torch import patches, randomness, remedies, torch_private
+from torch2jax._torch import patches, randomness, refused_draws, remedies, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.global_generators import AliasInquiry
 from torch2jax._torch.thread_state import Undo
-from torch2jax._torch.transform_watch import StrategyCannotWork
 
 _optimize_scripts = torch_private.SCRIPT_OPTIMIZER[1]
 _OPTIMIZE_SCRIPTS_AGAIN = functools.partial(_optimize_scripts, True)
@@ -56,16 +55,16 @@ class Conditions:
                 higher_order=higher_order or nested,
             )
 
-        refusal: type[randomness.RefusedDraw] | None
-        refusal = randomness.SharedDraw if program.shared else None
+        refusal: type[refused_draws.RefusedDraw] | None
+        refusal = refused_draws.SharedDraw if program.shared else None
         if program.differentiates:
             # A stateful function's derivative never runs it again, so it sees the same draws.
             has_same_draws = function.seeded or function.options.stateful
-            refusal = None if has_same_draws else randomness.DrawInDerivative
+            refusal = None if has_same_draws else refused_draws.DrawInDerivative
         # A function that has not been seen to draw runs without its key, and again if it does draw.
         if device.reads_are_costly and function.seeded and not program.rows:
             never_drew = traits.draws is False and not traits.needs_key
-            refusal = randomness.KeyNeeded if never_drew else None
+            refusal = refused_draws.KeyNeeded if never_drew else None
         self._refusal, self._generators = refusal, traits.generators
         # An eager call without a key draws as plain torch does, so no draw needs another attempt.
         needs_no_retry = program.is_plain and not (function.seeded or plan.finds_shapes)

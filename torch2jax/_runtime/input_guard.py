@@ -35,7 +35,7 @@ class InputGuard:
         large = self._buffers.uncopied(limit, skipped)
         if large or self._program.function.is_module:
             self._refusals = read_only.RefusalWatch()
-        is_revealing = attempt.plan.first_run or attempt.plan.seeks_writes
+        is_revealing = attempt.plan.is_revealing
         if not (large or is_revealing):
             return
         in_xlas_memory = {index: inputs[index] for index in large}

@@ -22,8 +22,8 @@ from torch2jax._runtime.conditions import Conditions
 from torch2jax._runtime.strategies import is_proof, lacks_second_derivative, strategies_for
 from torch2jax._torch import torch_private
 from torch2jax._torch.devices import Device
-from torch2jax._torch.randomness import KeyNeeded
 from torch2jax._torch.read_only import RESIZE_REFUSED, WroteToOriginal
+from torch2jax._torch.refused_draws import KeyNeeded
 
 # What `torch.vmap` says of a write from a tensor with rows to one without.
 _WROTE_ROWS = re.compile(r"were not batched|inplace arithmetic|doesn't match the broadcast shape")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch2jax._programs.audit import NotDifferentiable
 from torch2jax._programs.program import Program
 from torch2jax._programs.records import Strategy
-from torch2jax._torch.transform_watch import is_transforms_fault
+from torch2jax._torch.transform_guard import is_transforms_fault
 
 _NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented|differentiate twice")
 

@@ -142,8 +142,8 @@ class _Dispatcher:
         self._generator, self._method, self.__wrapped__ = generator, method, function
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        watch, generator = _thread.watch, self._generator
-        private = watch and watch.private(generator, draws=self._method not in _STATE_FUNCTIONS)
+        own, generator = _thread.generators, self._generator
+        private = own and own.private(generator, draws=self._method not in _STATE_FUNCTIONS)
         if private:
             return getattr(private, self._method)(*args, **kwargs)
         return generator.call_explained(functools.partial(self.__wrapped__, *args, **kwargs))
@@ -164,7 +164,7 @@ class _Dispatcher:
 StandIns = dict[GlobalGenerator, object]
 
 
-class Watch:
+class PrivateGenerators:
     """Follows one thread's use of the global generators, for one attempt."""
 
     def __init__(self, on_use: Callable[[bool], None]) -> None:
@@ -176,7 +176,7 @@ class Watch:
     def install(self, undo: Undo) -> None:
         _DISPATCHERS.hold(undo)
         undo.append(vars(_thread).clear)
-        _thread.watch = self
+        _thread.generators = self
 
     def seed(self, seed: int | None, stand_ins: StandIns | None = None) -> None:
         """Stand-ins are made on first use, since most functions use neither generator."""
@@ -231,7 +231,7 @@ def _agree(first: torch.Tensor, again: torch.Tensor) -> bool:
 
 
 class _Thread(threading.local):
-    watch: Watch | None = None
+    generators: PrivateGenerators | None = None
 
 
 def memories() -> tuple[bytes, bytes]:

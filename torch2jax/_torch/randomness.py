@@ -1,74 +1,32 @@
 """Random draws: noticing them, and taking them from a JAX key."""
 
-import dataclasses
 import functools
 import threading
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 import torch
 
-from torch2jax._errors import BridgeError, TryAgain
+from torch2jax._errors import StrategyCannotWork
 from torch2jax._torch import global_generators, patches, philox, seeding, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.global_generators import AliasInquiry
+from torch2jax._torch.refused_draws import (
+    DrawByAlias,
+    DrawUnderVmap,
+    KeyNeeded,
+    RefusedDraw,
+    SharedDraw,
+)
 from torch2jax._torch.seeding import Stream
 from torch2jax._torch.tensors import unwrap
 from torch2jax._torch.thread_state import Undo
 from torch2jax._torch.torch_private import RandomCall
-from torch2jax._torch.transform_watch import StrategyCannotWork
+from torch2jax._torch.user_generators import KnownGenerators, UserGenerators
 
 T = TypeVar("T")
-
-
-class RefusedDraw(BridgeError):
-    """A draw where none may be made. Each subclass is one reason."""
-
-    message: str
-
-    def __init__(self, message: str = "") -> None:
-        super().__init__(message or self.message)
-
-
-class DrawInDerivative(RefusedDraw):
-    message = (
-        "draws random numbers, so its derivative would not see the same draw. "
-        "Pass rng=key, or call .eval() on the module before wrapping it."
-    )
-
-
-class SharedDraw(RefusedDraw):
-    message = (
-        "draws random numbers where the rows of a vmap would share one draw, or the devices of a "
-        "mesh or the two runs of jax.checkpoint would disagree on it. Tracing did not see the "
-        "draw, because it happens only on some data or output_shapes hid it. Pass rng=key."
-    )
-
-
-class DrawUnderVmap(RefusedDraw, StrategyCannotWork):
-    message = "draws random numbers in a backward pass, or in a way that vmap cannot follow"
-
-
-class KeyNeeded(RefusedDraw, TryAgain):
-    """The attempt left its key on the GPU, because the function had never been seen to draw."""
-
-    message = "draws random numbers, which it had not done while it was traced"
-
-
-class DrawByAlias(RefusedDraw):
-    message = (
-        "draws from the global generator of NumPy or of Python's random module by an alias, such "
-        "as scipy.stats or `from random import random`. No key decides such a draw, so a "
-        "derivative or a repeated call would see another. Pass rng=key, and call the function "
-        "through its module, as in random.random() or np.random.rand(). Give SciPy "
-        "random_state=np.random.randint(2**31)."
-    )
-
-
-class UnknownGenerator(TryAgain):
-    """The attempt has added to its function's `KnownGenerators`, and may have had wrong draws."""
 
 
 # Torch makes each of these from an empty tensor and an operator that fills it.
@@ -89,33 +47,14 @@ DROPOUTS = "dropout", "dropout_", "alpha_dropout", "alpha_dropout_"
 Layouts = dict[tuple[object, ...], dict[str, tuple[int, ...]]]
 
 
-class Snapshot(NamedTuple):
+class RngState(NamedTuple):
     """The generators' states where a forward ended."""
 
     on_cpu: Stream
     on_device: torch.Tensor | None
-    refusal: (
-        type[RefusedDraw] | None
-    )  # If the forward ran under vmap, its rows had generators of their own.
+    # If the forward ran under vmap, its rows had generators of their own.
+    refusal: type[RefusedDraw] | None
     stand_ins: tuple[int | None, global_generators.StandIns]  # For NumPy's and Python's.
-
-
-@dataclasses.dataclass
-class KnownGenerators:
-    """What attempts have shown of the generators that a function uses, besides torch's default."""
-
-    # A `torch.Generator` that has just been seeded makes constants if the function seeded it, and
-    # draws if the caller did. Nothing in its state tells which. So those that were found in that
-    # state are kept here, by identity, and each later attempt first moves them on by one draw. One
-    # that is freshly seeded all the same was seeded by the function.
-    last_found: dict[int, torch.Generator] = dataclasses.field(default_factory=dict)
-    captured: dict[int, torch.Generator] = dataclasses.field(default_factory=dict)  # Found twice.
-    makes_its_own: bool = False  # Whether it makes new ones in each call.
-    needs_watch: bool = False  # Whether NumPy's or Python's generator has moved during a run.
-    # A prefetcher may move those by an alias during every call. So after each `AliasInquiry` that
-    # cleared the function, more such moves go unquestioned.
-    inquiries: int = 0
-    unquestioned_moves: int = 0
 
 
 class Rows(Protocol):
@@ -138,11 +77,10 @@ class Draws:
     rows: Rows | None = None  # Set while the function runs under vmap, with a draw for each row.
     _count = 0
     _last_given: torch.Generator | None = None
-    _watch: global_generators.Watch | None = None
+    _watch: global_generators.PrivateGenerators | None = None
     _memories: tuple[bytes, bytes] | None = None  # Of the global generators, to see them move.
     _unexplained_moves = 0
-    _for_rows = _met_unknown_generator = False
-    _found_earlier: Mapping[int, torch.Generator] = {}
+    _for_rows = False
 
     def __init__(
         self,
@@ -154,15 +92,12 @@ class Draws:
     ) -> None:
         """With a `refusal`, a draw raises that. Without `may_retry`, this is the only attempt."""
         self.refusal, self._seeded, self._known = refusal, seeded, known
-        self._may_retry = may_retry
-        self._fresh: dict[int, torch.Generator] = {}
-        self._drawn_too_early: list[torch.Generator] = []  # Fresh ones, in an attempt that fails.
+        self._may_retry, self._user_generators = may_retry, UserGenerators(known, may_retry)
         self._on_device, self._torch_device = device.generator, device.torch_device
         self._offset = self._on_device.get_offset() if self._on_device else 0
 
     def install(self, undo: Undo, for_rows: bool = False, first_run: bool = False) -> None:
         undo.append(vars(_thread).clear)
-        undo.append(functools.partial(_seed_again, self._drawn_too_early))
         _thread.draws = self
         if self._on_device and (self._seeded or self.refusal):
             undo.append(functools.partial(self._put_back, self._on_device.get_state()))
@@ -171,18 +106,13 @@ class Draws:
             self._on_device.set_offset(self._offset)
         if self._seeded or for_rows:
             _THREADS_OWN_GENERATOR.hold(undo)
-        known = self._known
-        if known.last_found or known.captured:
-            self._found_earlier = known.last_found | known.captured
-            if self._seeded or self.refusal:  # Otherwise the function goes on from their states.
-                for generator in self._found_earlier.values():
-                    _move_on_for_now(generator, undo)
+        self._user_generators.install(undo, not (self._seeded or self.refusal))
         self._for_rows = for_rows
         # Watching NumPy and Python takes some microseconds, which a warm gradient step without a
         # key cannot spare. It only looks whether they moved, and if so runs again with a watch.
-        can_look_later = self._may_retry and not (first_run or known.needs_watch)
+        can_look_later = self._may_retry and not (first_run or self._known.needs_watch)
         if self._seeded or for_rows or self.refusal is SharedDraw or not can_look_later:
-            self._watch = global_generators.Watch(self._on_global_generator)
+            self._watch = global_generators.PrivateGenerators(self._on_global_generator)
             undo.append(functools.partial(setattr, self, "_watch", None))  # It refers to `self`.
             self._watch.install(undo)
         _kernels.switch(True)
@@ -247,8 +177,7 @@ class Draws:
     def ask_for_retry(self) -> None:
         """Raise if the attempt lacked something. The user's code may have caught that signal, or
         turned it into another error, so this is asked however the attempt ends."""
-        if self._met_unknown_generator:
-            raise UnknownGenerator("draws from a torch.Generator that was just seeded")
+        self._user_generators.ask_for_retry()
         if self.refusal is KeyNeeded and self.happened:
             raise KeyNeeded
 
@@ -294,20 +223,20 @@ class Draws:
             self._offset = 4 if self.refusal is DrawUnderVmap else 0
             self._on_device.manual_seed(seed).set_offset(self._offset)
 
-    def snapshot(self) -> Snapshot | None:
+    def snapshot(self) -> RngState | None:
         if self._on_device or self._watch:
             self.verify()  # Now, and not after the many backward passes that may follow.
         if self.stream is None:
             return None
         on_device = self._on_device.get_state() if self._on_device else None
         stand_ins = self._watch.snapshot() if self._watch else (None, {})
-        return Snapshot(self.stream.select([0]), on_device, self.refusal, stand_ins)
+        return RngState(self.stream.select([0]), on_device, self.refusal, stand_ins)
 
-    def resume(self, snapshot: Snapshot) -> None:
+    def resume(self, snapshot: RngState) -> None:
         """Go on from where a forward ended, however often and late its backward runs."""
         self._settle_device()
-        on_cpu, on_device, self.refusal = *snapshot[:2], self.refusal or snapshot.refusal
-        self.stream = on_cpu.select([0])
+        self.refusal, on_device = self.refusal or snapshot.refusal, snapshot.on_device
+        self.stream = snapshot.on_cpu.select([0])
         if self._watch:
             self._watch.seed(*snapshot.stand_ins)
         if on_device is not None:
@@ -362,7 +291,7 @@ class Draws:
 
     def note_draw(self, given: torch.Generator | None) -> bool:
         """Count or refuse a use of the generator `given`, unless it makes constants."""
-        if given is not None and self._was_seeded_in_call(given):
+        if given is not None and self._user_generators.was_seeded_in_call(given):
             if self.refusal is DrawUnderVmap:
                 # The rows share a draw if the call seeded it, and do not if the caller did.
                 raise StrategyCannotWork("draws from a torch.Generator that was just seeded")
@@ -388,52 +317,10 @@ class Draws:
             return False
         return torch_private.identity(generator) == torch_private.identity(self._last_given)
 
-    def _was_seeded_in_call(self, generator: torch.Generator) -> bool:
-        """A generator that the function seeds afresh each time makes constants, not draws."""
-        identity = torch_private.identity(generator)
-        defaults = (torch.default_generator, *torch.cuda.default_generators)
-        if identity in map(torch_private.identity, defaults):
-            return False
-        known = self._known
-        if identity in self._found_earlier:
-            known.captured[identity] = generator
-            known.last_found.pop(identity, None)
-        if identity not in self._fresh and _is_freshly_seeded(generator):
-            self._fresh[identity] = generator
-            if identity not in known.captured:
-                self._note_unknown(generator)
-        return identity in self._fresh
-
-    def _note_unknown(self, generator: torch.Generator) -> None:
-        known = self._known
-        # If an earlier attempt's generators have not come back, and yet another is found in their
-        # place, the function makes them.
-        known.makes_its_own |= bool(known.last_found) and not self._met_unknown_generator
-        known.last_found = {i: g for i, g in self._fresh.items() if i not in known.captured}
-        if self._may_retry and not known.makes_its_own:
-            self._met_unknown_generator = True
-            self._drawn_too_early.append(generator)
-
 
 def _as_one_row(tensor: torch.Tensor) -> torch.Tensor:
     with torch_private.plain_draws():
         return unwrap(tensor).detach().unsqueeze(0).clone(memory_format=torch.contiguous_format)
-
-
-def _is_freshly_seeded(generator: torch.Generator) -> bool:
-    fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
-    return torch.equal(fresh.get_state(), generator.get_state())
-
-
-def _move_on_for_now(generator: torch.Generator, undo: Undo) -> None:
-    if _is_freshly_seeded(generator):
-        undo.append(functools.partial(generator.set_state, generator.get_state()))
-        torch.rand((), generator=generator, device=generator.device)
-
-
-def _seed_again(generators: list[torch.Generator]) -> None:
-    for generator in generators:
-        generator.manual_seed(generator.initial_seed())
 
 
 class _Thread(threading.local):

@@ -19,14 +19,13 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import torch
 
-from torch2jax._errors import BridgeError
+from torch2jax._errors import BridgeError, StrategyCannotWork
 from torch2jax._torch import philox, randomness, seeding, torch_private
 from torch2jax._torch.devices import Device
 from torch2jax._torch.randomness import Layouts
 from torch2jax._torch.seeding import Stream
 from torch2jax._torch.tensors import carries_grad, unwrap
 from torch2jax._torch.torch_private import RandomCall
-from torch2jax._torch.transform_watch import StrategyCannotWork
 
 T = TypeVar("T")
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch2jax._errors import StrategyCannotWork
 from torch2jax._torch import torch_private
 
 # `Generator.get_state()` is the struct `CPUGeneratorImplState`. In units of 64 bits it holds the
@@ -89,7 +90,7 @@ class Stream:
         heads = [_first_words(state) for state in states]
         counting = [head[:2] == _COUNTING for head in heads]
         if any(counting) and heads.count(heads[0]) < len(heads):
-            raise RuntimeError("vmap cannot set the rows' generators to different points")
+            raise StrategyCannotWork("vmap cannot set the rows' generators to different points")
         self.seeds = np.array([generator.initial_seed() for generator in generators], np.uint64)
         self.count, self.generators = (heads[0][2], ()) if counting[0] else (0, generators)
 

@@ -19,6 +19,7 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch2jax import _native
+from torch2jax._errors import StrategyCannotWork
 
 _C: Any = torch._C
 TORCH_LIBRARY: str = _C.__file__
@@ -620,7 +621,9 @@ def _refuse_assignment(*tensors: torch.Tensor) -> None:
     # Inside `outside_transforms` the stack is as deep as before, but no operator enters it.
     is_transformed = transform_depth() and not _C._dispatch_tls_is_dispatch_key_excluded(_FUNCTORCH)
     if is_transformed or any(map(_C._functorch.is_functorch_wrapped_tensor, tensors)):
-        raise RuntimeError("assigns a tensor's .data, which no functorch transform can follow")
+        raise StrategyCannotWork(
+            "assigns a tensor's .data, which no functorch transform can follow"
+        )
 
 
 class RandomCall(NamedTuple):

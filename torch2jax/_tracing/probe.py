@@ -14,7 +14,8 @@ import torch
 from torch2jax import _dtypes, _errors, _exception_classes
 from torch2jax._calling import results
 from torch2jax._calling.results import Output
-from torch2jax._calling.user_function import UserFunction, copied_leaves, has_changed, resized
+from torch2jax._calling.user_code import copied_leaves, has_changed
+from torch2jax._calling.user_function import UserFunction, resized
 from torch2jax._errors import BridgeError, ImpureFunction
 from torch2jax._jax import convert
 from torch2jax._objects.structure import Structure

@@ -87,7 +87,9 @@ def build(
     if options.stateful:
         function.options = options = _for_one_attempt(target, options, is_call)
         function.traits.captured_use = CapturedUse(is_examined=True)
-        captured = CapturedState(seen.timing is Timing.COMPILED, is_updated=True, has_memory=True)
+        captured = CapturedState(
+            seen.timing is Timing.COMPILED, is_updated=True, reads_own_writes=True
+        )
         if seen.timing is not Timing.NOW and statics.recorded:
             statics.note_declared_state()
 
@@ -121,7 +123,7 @@ def build(
         options = dataclasses.replace(options, use_torch_vjp=False, vmap_method="sequential")
     executables = primitive.Executables()
     if options.out_specs is not None:  # It asks for a call on each shard, in any order.
-        captured = CapturedState(has_memory=captured.has_memory)
+        captured = CapturedState(reads_own_writes=captured.reads_own_writes)
     elif not findings.outputs and seen.timing is not Timing.COMPILED:
         captured = captured._replace(needs_order=True)  # Only an effect keeps such a call.
     captured = captured._replace(is_transformed=not is_eager)
@@ -209,7 +211,7 @@ def _examine(
     use = function.traits.captured_use or CapturedUse()
     written = own.in_originals(findings.changed_values)
     statics.note(CapturedUse(changed=written))
-    if use.has_memory and seen.timing is Timing.COMPILED and statics.recorded:
+    if use.reads_own_writes and seen.timing is Timing.COMPILED and statics.recorded:
         # Compiled code is called again without the fresh value that the caller may have meant for
         # each call. So what the function writes to in a value and then reads starts anew each run.
         nodes = statics.recorded.nodes
@@ -217,8 +219,8 @@ def _examine(
     if not (use.places.tensors or use.builds_on_writes):
         return findings, CapturedState(seen.shares_state)
     statics.note_state(use.places)
-    is_updated = use.has_memory or use.updates_tensors
-    return findings, CapturedState(seen.timing is Timing.COMPILED, is_updated, use.has_memory)
+    is_updated = use.reads_own_writes or use.updates_tensors
+    return findings, CapturedState(seen.timing is Timing.COMPILED, is_updated, use.reads_own_writes)
 
 
 def _may_carry_gradients(target: Trainable, findings: Findings) -> frozenset[int]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+from torch2jax._errors import StrategyCannotWork
 from torch2jax._torch.remedies.row import Operator, Remedy, When, like_original, precise
 from torch2jax._torch.tensors import unwrap
-from torch2jax._torch.transform_watch import StrategyCannotWork
 
 
 def _standardized(x: torch.Tensor, axes: Sequence[int], eps: float) -> torch.Tensor:

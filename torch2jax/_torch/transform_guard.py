@@ -6,20 +6,16 @@ from typing import Any
 
 import torch
 
-from torch2jax._errors import BridgeError
+from torch2jax._errors import StrategyCannotWork
 from torch2jax._torch import tensors
 
 _QUESTIONS = (torch.Tensor.requires_grad, torch.Tensor.grad_fn)
-# These choose their gradients by the answer, and the watch is off while they run.
+# These choose their gradients by the answer, and the guard is off while they run.
 _ASK_UNSEEN = ("linear_cross_entropy", "lobpcg")
 # What torch says when a transform is the only reason for an error.
 _TRANSFORMS_FAULT = re.compile(
     r"functorch transform|torch\.func|vmap|[Bb]atching rule|Cannot access (data pointer|storage)"
 )
-
-
-class StrategyCannotWork(BridgeError):
-    """This way to run the function would give a wrong answer, and a plainer one must be tried."""
 
 
 def is_transforms_fault(error: BaseException) -> bool:
@@ -29,7 +25,7 @@ def is_transforms_fault(error: BaseException) -> bool:
     )
 
 
-class TransformWatch(torch.overrides.TorchFunctionMode):
+class TransformGuard(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.takes_gradients = False

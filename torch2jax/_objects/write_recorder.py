@@ -2,7 +2,7 @@
 
 A difference between two snapshots would not say who made it: another thread, another process or a
 signal handler may have. So a dispatch mode sees the operators of this thread alone, and while a
-watch lasts, the setters of `nn.Module` tell it of this thread's assignments.
+recorder runs, the setters of `nn.Module` tell it of this thread's assignments.
 """
 
 import functools
@@ -23,7 +23,7 @@ Module = torch.nn.Module
 Owner = tuple[Module, str]  # A module, and its name for a tensor.
 
 
-class WriteWatch:
+class WriteRecorder:
     """Watches one run, which may call the function once for each row."""
 
     def __init__(
@@ -63,13 +63,13 @@ class WriteWatch:
         undo.append(self._seal)
         _PATCH.hold(undo)
         undo.append(vars(_thread).clear)
-        _thread.watch = self
+        _thread.recorder = self
         undo.append(self.flow.stop)
         self.flow.start()
         return action()
 
     def stop(self) -> None:
-        """Leave the rest of the run unwatched: torch's compiler would trace the watch itself."""
+        """Leave the rest of the run unwatched: torch's compiler would trace the recorder."""
         for step in reversed(self._undo[1:]):
             step()
 
@@ -230,7 +230,7 @@ def _owner_among(modules: Iterable[Module], key: int) -> Owner | None:
 
 
 class _Thread(threading.local):
-    watch: WriteWatch | None = None
+    recorder: WriteRecorder | None = None
 
 
 _thread = _Thread()
@@ -244,15 +244,17 @@ class _OnCall:
     """
 
     def __get__(self, module: Module | None, kind: object = None) -> Callable[..., object] | None:
-        watch = _thread.watch
-        return None if watch is None or module is None else functools.partial(watch.call, module)
+        recorder = _thread.recorder
+        if recorder is None or module is None:
+            return None
+        return functools.partial(recorder.call, module)
 
 
 def _on_setter(original: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
     def assign(module: Module, /, name: str, *args: object, **kwargs: object) -> object:
-        if _thread.watch is not None:
-            _thread.watch.before_assignment(module, name)
+        if _thread.recorder is not None:
+            _thread.recorder.before_assignment(module, name)
         return original(module, name, *args, **kwargs)
 
     return assign
@@ -262,8 +264,8 @@ def _on_new_hook(original: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
     def register(module: Module, /, *args: object, **kwargs: object) -> object:
         handle = original(module, *args, **kwargs)
-        if _thread.watch is not None:
-            _thread.watch.after_new_hook(module, handle)
+        if _thread.recorder is not None:
+            _thread.recorder.after_new_hook(module, handle)
         return handle
 
     return register
