@@ -57,7 +57,7 @@ def test_mypy_catches_a_misspelt_option_and_passes_the_right_ones(tmp_path):
 def test_the_typed_options_are_the_real_ones():
     of_the_peer = {"nondiff_argnums", "nondiff_mask"}
     real = {field.name for field in dataclasses.fields(Options)}
-    assert set(CallOptions.__annotations__) == real - of_the_peer
+    assert set(CallOptions.__annotations__) == real - of_the_peer - {"stateful"}  # No layer is.
 
 
 def test_a_misspelt_option_is_refused_at_run_time_too():

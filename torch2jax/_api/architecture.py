@@ -15,6 +15,7 @@ from torch2jax._api.function import torch2jax
 from torch2jax._api.module import Apply, Arrays, arrays_of, check_dtypes, load_into
 from torch2jax._api.options import options_from
 from torch2jax._errors import BridgeError
+from torch2jax._jax import jax_private
 from torch2jax._modules.modes import Mode, mode_of, with_training_mode
 from torch2jax._modules.module_target import Method
 from torch2jax._modules.ownership import Ownership
@@ -232,10 +233,13 @@ class _Builder:
 
     def build(self, key: jax.Array) -> tuple[torch.nn.Module, Arrays]:
         make = self._make  # In the closure, where a trace finds the variables that it captures.
+        is_eager = jax_private.is_eager()
 
         def draw(on_device: torch.Tensor) -> dict[str, torch.Tensor]:
             tensors = self._weights(make())
-            if not tensors:  # JAX drops a call without results, so no other run will follow.
+            # Two modules must be compared, but an eager call runs only once, and JAX drops a
+            # compiled call that has no results.
+            if is_eager or not tensors:
                 self._weights(make())
             return {name: tensor.to(on_device.device) for name, tensor in tensors.items()}
 
