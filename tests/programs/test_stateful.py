@@ -398,6 +398,22 @@ def test_whatever_would_run_it_again_is_an_error(use):
     assert len(runs) <= 1
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda f, x: jax.lax.cond(x > 1, f, lambda x: x, x),
+        lambda f, x: jax.lax.while_loop(lambda x: x < 2, f, x),
+    ],
+)
+def test_it_does_not_run_for_rows_that_skip_its_branch(use):
+    runs = []
+    f = torch2jax(lambda x: runs.append(1) or 2 * x, stateful=True, output_shapes=lambda x: x)
+    with pytest.raises(Exception, match="IO effect"):
+        jax.vmap(lambda x: use(f, x))(jnp.array([1.0, 2.0]))
+    assert jax.lax.map(lambda x: use(f, x), jnp.array([1.0, 2.0])).shape == (2,)
+    assert len(runs) == 1
+
+
 def test_a_failure_is_not_tried_again():
     runs = []
     f = torch2jax(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import core, dispatch, effects, pjit
+from jax._src import callback, core, dispatch, effects, pjit
 from jax._src import tree_util as private_tree_util
 from jax._src.interpreters import pxla
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace, new_eqn_recipe
@@ -24,6 +24,9 @@ Function = TypeVar("Function", bound=Callable[..., object])
 is_eager: Callable[[], bool] = core.trace_ctx.is_top_level
 
 TOKEN_TYPE = core.abstract_token
+
+# The batching rules of `cond` and `while_loop` look for this very effect, which `io_callback` has.
+IO_EFFECT = callback._IOEffect
 
 x64_flag = jax.enable_x64
 # The handler cannot afford a `with` block for this flag, which stops JAX from running anything.
