@@ -118,6 +118,30 @@ def by_length():
     return lambda x: seen.append(1) or x * len(seen)
 
 
+def by_a_late_length():
+    pending = []
+    return lambda x: pending.append(1) or x * (len(pending) > 4)
+
+
+def by_a_mean():
+    rewards = []
+    return lambda x: rewards.append(x.sum().item()) or x - float(np.mean(rewards))
+
+
+def first_of(summary):
+    def make():
+        held = Holder(found=None)
+
+        def f(x):
+            if held.found is None:
+                held.found = summary(x)
+            return x * torch.tensor(held.found)
+
+        return f
+
+    return make
+
+
 def by_an_alias():
     held = Holder(history=[])
 
@@ -210,6 +234,8 @@ KINDS = {
     "dict": (in_a_dict, r"table\['step'\]"),
     "previous input": (previous_input, "held.previous"),
     "length": (by_length, "seen"),
+    "late length": (by_a_late_length, "pending"),
+    "mean": (by_a_mean, "rewards"),
     "array": (in_an_array, "held.total"),
     "tensor": (in_a_tensor, "total"),
     "SGD": (stepping(torch.optim.SGD), "weight"),
@@ -227,6 +253,8 @@ KINDS = {
 ONLY_BY_RESULTS = {"alias": (by_an_alias, "held.history"), "queue": (from_a_queue, "an object")}
 ONLY_BY_RESULTS["first scale"] = first_scale, "held.scale"
 ONLY_BY_RESULTS["first call"] = first_call_differs, "held.is_first"
+ONLY_BY_RESULTS["first index"] = first_of(lambda x: int(x.argmax())), "held.found"
+ONLY_BY_RESULTS["first list"] = first_of(lambda x: x.tolist()), "held.found"
 ALL = KINDS | ONLY_BY_RESULTS
 
 
@@ -278,6 +306,18 @@ def test_a_stateful_function_runs_once_for_each_call_in_order(name):
 
     for want in expected:
         assert_close(program(xs), [want[5], want[3], *want[:3]])
+
+
+def test_what_each_call_stores_before_it_reads_it_is_no_state():
+    held = Holder(log=[], count=0)
+
+    def f(x):
+        held.count = int((x > 0).sum())
+        held.log.append(x.sum().item())
+        return x * held.count * held.log[-1]
+
+    step = jax.jit(torch2jax(f))
+    assert_close([step(k * X) for k in (1, -2, 3)], [f(tensor(k * X)) for k in (1, -2, 3)])
 
 
 def test_a_call_that_only_stores_a_value_reaches_its_reader():

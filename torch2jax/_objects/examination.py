@@ -77,8 +77,9 @@ class Examination:
         finally:
             self._take_back()
 
-    def _run(self) -> _Outcome:
-        tensors = self._first or [*self._weights, *(x.clone() for x in self._arguments)]
+    def _run(self, arguments: Tensors = ()) -> _Outcome:
+        arguments = arguments or self._arguments
+        tensors = self._first or [*self._weights, *(x.clone() for x in arguments)]
         self._first, self._runs = None, self._runs + 1
         self._unsettled.append(watched := WatchedRun(self._captured, self._snapshot))
         before = randomness.current().count
@@ -121,7 +122,6 @@ class Examination:
         use, first_differences = first.watched.use(), self._differences()
         own = [d for d in first_differences if d.is_written and d.is_read]
         self._earlier = [d.path for d in own]
-        set_from_inputs = _set_from_inputs(first.watched, own)
         may_draw = self._snapshot.names_entropy() or randomness.current().alias_may_have_drawn()
         has_written = first.watched.log.writes or first_differences or self.changed_values
         if self._captured.module is not None and not (may_draw or has_written):
@@ -138,26 +138,47 @@ class Examination:
         self._refuse_tensors(second.updated, "each call changes it in place")
         later = second.watched.use()
         use = dataclasses.replace(later, changed=use.changed | later.changed, is_examined=True)
-        self._refuse_advancing(set_from_inputs, may_draw)
+        again = [d for d in self._differences() if d.is_written and d.is_read]
+        self._refuse_advancing(
+            _set_from_inputs(first.watched, second.watched, own), again, may_draw
+        )
         if _differ(first.leaves, second.leaves):
             if own and not (has_set_up or may_draw):
                 self._refuse(self._earlier, "a second, equal call gave another result")
             use = dataclasses.replace(use, is_repeatable=self._is_repeatable(may_draw))
+        if use.is_repeatable and (grown := [d.path for d in again if d.old is d.new]):
+            self._refuse_history(grown, second)
         if second.changed_values or self.changed_values:
             return self._with_module_state(use)
         return use
 
-    def _refuse_advancing(self, set_from_inputs: Sequence[Difference], may_draw: bool) -> None:
+    def _refuse_advancing(
+        self, set_from_inputs: Sequence[Difference], again: Sequence[Difference], may_draw: bool
+    ) -> None:
         if kept := [each.path for each in set_from_inputs if self._snapshot.still_holds(each.new)]:
             self._refuse(kept, "only the first call sets it, from its inputs")
         advancing = [
             each.path
-            for each in self._differences()
-            if each.is_written and each.is_read and write_log.is_another(each.old, each.new)
+            for each in again
+            if each.is_counted or write_log.is_another(each.old, each.new)
             if not (may_draw and isinstance(each.new, float))  # It may be a time.
         ]
         if advancing:
             self._refuse(advancing, "a second, equal call changed it again")
+
+    def _refuse_history(self, paths: Sequence[str], earlier: _Outcome) -> None:
+        """Equal calls do not move the mean or the maximum of what a function has gathered."""
+        reads = earlier.watched.use()
+        version = reads.version()
+        # One lowers a probability and one raises it, but neither makes it invalid.
+        for change in (lambda x: x / 2, lambda x: x.abs().sqrt()):
+            with signals.suppress_errors():  # The function need not accept such values.
+                self._run([change(x) if _is_dense_float(x) else x for x in self._arguments])
+            self._take_back()
+        later = self._run()
+        self._take_back()
+        if _differ(earlier.leaves, later.leaves) and reads.version() == version:
+            self._refuse(paths, "its result depends on the inputs of earlier calls")
 
     def _is_repeatable(self, may_draw: bool) -> bool:
         """Two more runs, after any set-up. It raises if nothing innocent makes them differ."""
@@ -214,12 +235,28 @@ class Examination:
         )
 
 
-def _set_from_inputs(watched: WatchedRun, own: Sequence[Difference]) -> list[Difference]:
-    """The numbers that Python may have computed from the inputs, as a scale by `.item()`."""
-    exports = not watched.snapshot.reach.named.isdisjoint(("numpy", "tolist"))
-    if not (watched.flow.has_read_values or exports):
-        return []
-    return [d for d in own if isinstance(d.new, float | np.floating | np.ndarray)]
+def _set_from_inputs(
+    first: WatchedRun, second: WatchedRun, own: Sequence[Difference]
+) -> list[Difference]:
+    """The numbers that Python may have computed from the inputs, as a scale by `.item()`.
+
+    Most integers are sizes, so one counts only if the first run alone read it from a tensor.
+    """
+    exports = not first.snapshot.reach.named.isdisjoint(("numpy", "tolist"))
+    integers = first.flow.integers_read - second.flow.integers_read
+
+    def is_from_inputs(value: object) -> bool:
+        if isinstance(value, float | np.floating | np.ndarray):
+            return first.flow.has_read_values or exports
+        if isinstance(value, list | tuple):
+            return any(map(is_from_inputs, value[:1]))
+        return type(value) is int and value in integers
+
+    return [d for d in own if d.old is not d.new and is_from_inputs(d.new)]
+
+
+def _is_dense_float(tensor: torch.Tensor) -> bool:
+    return has_memory(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def _differ(first: Sequence[object], second: Sequence[object]) -> bool:

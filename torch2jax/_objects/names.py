@@ -25,6 +25,7 @@ class Names(NamedTuple):
     # The attributes and variables that it assigns, or whose contents it changes.
     written: frozenset[str]
     assigned: frozenset[str]  # The variables of a closure that it assigns, as with `nonlocal`.
+    counted: frozenset[str]  # The attributes and variables in what it gives to `len`.
 
 
 @functools.lru_cache(4096)
@@ -51,7 +52,11 @@ def names_in(code: types.CodeType) -> Names:
 
     assigned = {step.argval for step in named if step.opname == "STORE_DEREF"}
 
-    found = [attributes, variables, set(_strings(code.co_consts)), read, written, assigned]
+    lengths = filter(None, (_start(step) for step in named if step.argval == "len"))
+    arguments = {(line, column + len("len(")) for line, column in lengths}
+    counted = {step.argval for step in named if _start(step) in arguments}
+
+    found = [attributes, variables, set(_strings(code.co_consts)), read, written, assigned, counted]
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             for own, inner in zip(found, names_in(constant), strict=True):

@@ -52,6 +52,7 @@ class Reach:
         self.named |= set(torch_private.MODULE_TABLES)
         self.read = set(self.named)
         self.written: set[str] = set()
+        self.counted: set[str] = set()
         self.cell_names: dict[int, str] = {}  # For the id of a closure's cell, its variable.
         self._whole, self._for_reading = whole, for_reading
         self._strings: set[str] = set()
@@ -171,6 +172,7 @@ class Reach:
             if is_own:
                 self._affixes += tuple(s for s in names.strings if s.isidentifier())
         if is_own:
+            self.counted |= names.counted
             self._strings |= names.strings
             self._names_everything |= not (
                 _ALL_BY_FUNCTION.isdisjoint(names.globals)

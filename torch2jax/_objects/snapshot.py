@@ -37,6 +37,9 @@ class Difference(NamedTuple):
     # Whether only code with an assignment of that name could have made it. A collection or an
     # array may have been changed under another name.
     is_assignment: bool = False
+    is_counted: bool = (
+        False  # Whether it is the length of a collection, and the code asks for that.
+    )
 
 
 class Snapshot:
@@ -125,9 +128,11 @@ class Snapshot:
             before, after = (parts[0] if parts else None for parts in (old, new))
             yield Difference(self._path(id(holder), step), before, after, *uses, is_assignment=True)
             return
-        is_written, is_read = self._uses(self.structure.nearest_name(id(holder)))
+        nearest = self.structure.nearest_name(id(holder))
+        is_written, is_read = self._uses(nearest)
         if len(old) != len(new) or kinds.is_a(holder, set):
-            yield Difference(self._path(id(holder)), holder, holder, is_written, is_read)
+            path, is_counted = self._path(id(holder)), nearest in self.reach.counted
+            yield Difference(path, holder, holder, is_written, is_read, is_counted=is_counted)
             return
         for place, pair in enumerate(zip(old, new, strict=True)):
             if not structure.same_parts(pair[:1], pair[1:]):

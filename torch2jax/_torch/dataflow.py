@@ -82,6 +82,7 @@ class Dataflow:
         self.read_first: set[int] = set()  # The older storages whose old values it has read.
         self.written: set[int] = set()
         self.leftovers_read: list[torch.Tensor] = []
+        self.integers_read: set[int] = set()  # Those that Python has got from the inputs.
         self._overwritten: set[int] = set()
         self._from_inputs: dict[int, weakref.ref[torch.UntypedStorage] | None] = {}
         self._mode: object = None
@@ -138,6 +139,8 @@ class Dataflow:
         result = operator(*args, **kwargs)
         if isinstance(result, float):
             self.has_read_values |= is_from_inputs
+        elif type(result) is int and is_from_inputs:
+            self.integers_read.add(result)
         for tensor in tensors_in(result):
             key = storage_key(tensor)
             if key in keys and operator is not torch.ops.aten.lift_fresh.default:
