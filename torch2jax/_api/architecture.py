@@ -25,7 +25,7 @@ from torch2jax._modules.twins import name_of
 from torch2jax._modules.weights import Role, registered, stand_in
 from torch2jax._objects import description, kinds
 from torch2jax._objects.kinds import Contents
-from torch2jax._objects.structure import Structure, is_global
+from torch2jax._objects.structure import Structure, is_global, without_globals
 from torch2jax._options import Options
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory
@@ -155,7 +155,7 @@ def _describe(
                 return None
             if kinds.is_a(value, type):  # One that holds data may yet change.
                 return None if held[description.CLASS_DATA] else held
-            return {name: parts for name, parts in held.items() if not is_global(name)}
+            return without_globals(held)
         if id(value) in ownership.prefixes:
             unset = {"training"} if has_one_mode else set()
             return {

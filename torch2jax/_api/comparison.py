@@ -16,14 +16,7 @@ from torch2jax._api import reference
 from torch2jax._calling.user_function import UserFunction
 from torch2jax._jax import primitive
 from torch2jax._jax.convert import device_of, j2t
-from torch2jax._programs.program import (
-    Indices,
-    Program,
-    Spec,
-    Tensors,
-    pick,
-    replaced,
-)
+from torch2jax._programs.program import Indices, Program, Spec, Tensors, pick, replaced
 from torch2jax._settings import THRESHOLDS
 from torch2jax._torch import randomness, thread_state
 from torch2jax._torch.devices import device_for
@@ -270,13 +263,10 @@ class Comparison:
         """<cotangent, J tangent> must equal <plain torch's gradient, tangent>."""
         if reason := self._not_comparable(True):
             return reason
-        (cotangents, tangents), moving = (
-            self.directions[0],
-            functools.partial(self._moving, self.operands),
-        )
-        found = _products(
-            cotangents, jax.jvp(moving, [pick(self.operands, self.wrt)], [tangents])[1]
-        )
+        cotangents, tangents = self.directions[0]
+        moving = functools.partial(self._moving, self.operands)
+        _, pushed = jax.jvp(moving, [pick(self.operands, self.wrt)], [tangents])
+        found = _products(cotangents, pushed)
         expected = _products(self._plain(self.operands, cotangents), tangents)
         program = self._latest("jvp")
         route = self._engine(program)
@@ -302,9 +292,8 @@ class Comparison:
             how = "looped" if method == "sequential" else "batched"
             route = f"{how}, as vmap_method={method!r} asks"
         elif history.last_strategy.loops:
-            route = (
-                f"looped, since torch.vmap cannot run it ({history.why_loop or 'it failed once'})"
-            )
+            why = history.why_loop or "it failed once"
+            route = f"looped, since torch.vmap cannot run it ({why})"
         else:
             route = "batched by torch.vmap"
         return self._compare(found, expected, route)

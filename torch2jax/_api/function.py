@@ -21,17 +21,14 @@ from torch2jax._tracing.arguments import Call, flatten_call
 
 class WrappedFunction(Wrapper):
     def __init__(self, fn: Any, examples: tuple[Any, ...], options: Options) -> None:
+        owner = fn.__self__ if inspect.ismethod(fn) else None
         target: Target
         if options.stateful:  # A module is called itself, so that its changes last.
             target = Target(fn)
         elif isinstance(fn, torch.nn.Module):
             target = Frozen(fn, None)
-        elif (
-            inspect.ismethod(fn)
-            and isinstance(fn.__self__, torch.nn.Module)
-            and (getattr(fn.__self__, fn.__name__, None) == fn)
-        ):
-            target = Frozen(fn.__self__, fn.__name__)
+        elif isinstance(owner, torch.nn.Module) and getattr(owner, fn.__name__, None) == fn:
+            target = Frozen(owner, fn.__name__)
         else:
             target = Target(fn)
         super().__init__(target, examples, options)

@@ -46,17 +46,14 @@ def called(
         if function.caller.sparse_arguments:
             args, kwargs = function.caller.arguments(call.leaves, tensors[count:])
         else:
-            given = (
-                with_grad(tensors[count:]) if function.traits.needs_grad_inputs else tensors[count:]
-            )
+            given = tensors[count:]
+            given = with_grad(given) if function.traits.needs_grad_inputs else given
             args, kwargs = _with_tensors(call.arguments, iter(given))
         code = bound(source, method) if isinstance(target, ModuleTarget) else source  # type: ignore[arg-type]
         if isinstance(target, ModuleTarget) and target.picks_method and (args or kwargs):
             code = code()  # type: ignore[assignment]
-        device, dtype = (
-            tensors[0].device if tensors else torch.device("cpu"),
-            function.options.autocast,
-        )
+        device = tensors[0].device if tensors else torch.device("cpu")
+        dtype = function.options.autocast
         with torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False):
             watched = WatchedRun(Captured([source, method, *call.leaves]))
             cleanup.callback(watched.log.take_back)

@@ -4,6 +4,7 @@ import copy
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import jax
 import torch
@@ -51,8 +52,7 @@ class Caller:
 
     def captured(self) -> Captured:
         target, leaves = self.target, self.statics.leaves
-        module = target.source if isinstance(target.source, torch.nn.Module) else None
-        twinned = module if target.is_module else None
+        twinned = cast(torch.nn.Module, target.source) if target.is_module else None
         replaced = {*target.protected_tensors, *self.statics.saved_arrays}
         return Captured(leaves, self.statics.values, twinned, replaced)
 

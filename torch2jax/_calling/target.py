@@ -16,7 +16,7 @@ Kwargs = Mapping[str, object]
 Variation = Callable[[torch.Tensor], torch.Tensor]
 
 
-class Arguments(NamedTuple):
+class TrialArguments(NamedTuple):
     """The arguments of one call, for a trial to make anew."""
 
     tensors: Tensors
@@ -29,7 +29,7 @@ class Arguments(NamedTuple):
     def size(self) -> int:
         return sum(x.numel() for x in self.tensors)
 
-    def without_floats(self) -> "Arguments":
+    def without_floats(self) -> "TrialArguments":
         """One that is cheap to keep, for a variation that reads no values."""
         tensors = [x.new_zeros(()).expand_as(x) if is_inexact(x.dtype) else x for x in self.tensors]
         return self._replace(tensors=tensors)
@@ -38,7 +38,7 @@ class Arguments(NamedTuple):
 class NeedsTrial(TryAgain):
     """A call has changed something, and only further calls can show whether that matters."""
 
-    def __init__(self, trial: Callable[[Tensors, Arguments], None]) -> None:
+    def __init__(self, trial: Callable[[Tensors, TrialArguments], None]) -> None:
         """`trial` takes plain copies of the weights. It raises if the change does matter."""
         super().__init__("changes attributes that may be state")
         self.trial = trial

@@ -11,7 +11,7 @@ import torch
 from torch2jax import _dtypes
 from torch2jax._calling import trees
 from torch2jax._calling.caller import Caller
-from torch2jax._calling.target import Args, Arguments, Kwargs, NeedsTrial
+from torch2jax._calling.target import Args, Kwargs, NeedsTrial, TrialArguments
 from torch2jax._errors import BridgeError, StrategyCannotWork, TryAgain
 from torch2jax._objects.captured_use import WatchedRun
 from torch2jax._objects.examination import Examination
@@ -163,7 +163,7 @@ class UserCode(Program):
             return build(with_grad(varied) if needs_grad else varied)
 
         wide = [x.to(self.widened.get(index, x.dtype)) for index, x in enumerate(tensors)]
-        arguments = Arguments(wide[self.weights :], prepare)
+        arguments = TrialArguments(wide[self.weights :], prepare)
         # The twins are thrown away, but a hook of theirs may write to the user's other objects.
         watched = WatchedRun(self.caller.captured())
         try:

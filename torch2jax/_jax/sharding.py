@@ -195,11 +195,10 @@ def split_by_rows(
         return tuple(call(types([spec.shape for spec in program.outputs]), operands))
 
     def partition(mesh: Mesh, operands: Types, results: Types) -> Partitioning:
+        proposed = _level_axes((*inputs, *program.outputs), (*operands, *results))
         axes = {
             level: entry
-            for level, entry in _level_axes(
-                (*inputs, *program.outputs), (*operands, *results)
-            ).items()
+            for level, entry in proposed.items()
             if program.rows[level] % _count(mesh, entry) == 0
         }
         placed = [NamedSharding(mesh, _partition(spec, axes)) for spec in program.outputs]

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch2jax._calling.target import Arguments
+from torch2jax._calling.target import TrialArguments
 from torch2jax._modules.places import value_at
 from torch2jax._modules.tripwires import is_collection
 
 
-class Record(NamedTuple):
+class RecordedAttribute(NamedTuple):
     """An attribute in which a call has left something of its arguments, and did not read it."""
 
     is_collection: bool
@@ -28,7 +28,9 @@ class PassedTrials:
     """The trials that one signature has passed."""
 
     changes: set[tuple[bytes, str]] = dataclasses.field(default_factory=set)  # Modes and a name.
-    calls: list[Arguments] = dataclasses.field(default_factory=list)  # Those that it came after.
+    calls: list[TrialArguments] = dataclasses.field(
+        default_factory=list
+    )  # Those that it came after.
     revision: int = 0  # That of the `History`, when it had come after all of them.
     has_seen_stand_ins: bool = False  # Whether it came after them while it was traced.
     # The tensors in torch that it was seen to write to, and not only to ask for the address of.
@@ -41,12 +43,12 @@ _records: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 class History:
     def __init__(self, users_module: torch.nn.Module) -> None:
-        known: dict[str, Record] = _records.get(users_module, {})
+        known: dict[str, RecordedAttribute] = _records.get(users_module, {})
         # Where the user has since run the module in torch, the value is there to be read.
         current = {n: r for n, r in known.items() if r.users_value == id(value_at(users_module, n))}
         self.records = _records[users_module] = known if current == known else current
         # For each mode and attribute: the largest call that has changed it.
-        self._largest: dict[tuple[bytes, str], Arguments] = {}
+        self._largest: dict[tuple[bytes, str], TrialArguments] = {}
         self.revision = 0
         self._tried = WeakIdKeyDictionary()
 
@@ -55,7 +57,9 @@ class History:
 
     def add_records(self, users_module: torch.nn.Module, values: Mapping[str, object]) -> None:
         for name, value in values.items():
-            self.records[name] = Record(is_collection(value), id(value_at(users_module, name)))
+            self.records[name] = RecordedAttribute(
+                is_collection(value), id(value_at(users_module, name))
+            )
 
     def unreadable(self, twin: torch.nn.Module) -> Iterator[str]:
         """The records, but for the logs that a call has yet to create before it adds to them."""
@@ -63,7 +67,9 @@ class History:
             if not record.is_collection or is_collection(value_at(twin, name)):
                 yield name
 
-    def add_call(self, modes: bytes, arguments: Arguments, names: Collection[str]) -> Arguments:
+    def add_call(
+        self, modes: bytes, arguments: TrialArguments, names: Collection[str]
+    ) -> TrialArguments:
         kept = arguments.without_floats()
         for name in names:
             earlier = self._largest.get((modes, name))
@@ -72,6 +78,6 @@ class History:
                 self.revision += 1
         return kept
 
-    def calls(self, modes: bytes) -> list[Arguments]:
+    def calls(self, modes: bytes) -> list[TrialArguments]:
         found = {id(call): call for (own, _), call in [*self._largest.items()] if own == modes}
         return list(found.values())

@@ -11,7 +11,7 @@ import jax
 import torch
 
 from torch2jax._calling import trees
-from torch2jax._calling.target import Args, Arguments, Kwargs, NeedsTrial, Target
+from torch2jax._calling.target import Args, Kwargs, NeedsTrial, Target, TrialArguments
 from torch2jax._errors import BridgeError
 from torch2jax._modules import lost_state, tripwires
 from torch2jax._modules.constants import Constants, is_worth_sharing
@@ -228,7 +228,7 @@ class ModuleTarget(Target):
         if on_stand_ins and tried.has_seen_stand_ins and not untried:
             return
 
-        def trial(weights: Tensors, arguments: Arguments, undo: Undo) -> None:
+        def trial(weights: Tensors, arguments: TrialArguments, undo: Undo) -> None:
             # Compiled code would hide its operators, and would be compiled again for a tripwire.
             hooks = patches.Hooks()
             hooks.install(undo, is_eager=True, differentiates=False)

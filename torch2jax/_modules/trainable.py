@@ -13,11 +13,7 @@ from torch2jax._calling.target import Args, Kwargs
 from torch2jax._errors import BridgeError, OutgrownError, TryAgain
 from torch2jax._modules import lost_state, modes, original_weights
 from torch2jax._modules.constants import SharedParameters
-from torch2jax._modules.module_target import (
-    Method,
-    ModuleTarget,
-    by_name_if_bound,
-)
+from torch2jax._modules.module_target import Method, ModuleTarget, by_name_if_bound
 from torch2jax._modules.ownership import Ownership
 from torch2jax._modules.places import place_of
 from torch2jax._modules.template import FrozenBase, Splitting, template_of
@@ -249,10 +245,8 @@ class Trainable(ModuleTarget):
     def _is_carried(self, blueprint: Blueprint, index: int, edit: Edit) -> bool:
         """A buffer that `state_dict` leaves out, and that has grown, may be a mere cache."""
         weight = self.weights[index]
-        if (
-            weight.role is not Role.BUFFER
-            or getattr(edit.new, "shape", None) == weight.example.shape
-        ):
+        has_same_shape = getattr(edit.new, "shape", None) == weight.example.shape
+        if weight.role is not Role.BUFFER or has_same_shape:
             return True
         holder, _, key = place_of(blueprint.module, weight.name)
         return torch_private.is_persistent(holder, key)  # type: ignore[arg-type]

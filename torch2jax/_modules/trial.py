@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torch2jax._calling.target import Args, Arguments, Kwargs, Variation
+from torch2jax._calling.target import Args, Kwargs, TrialArguments, Variation
 from torch2jax._errors import BridgeError
 from torch2jax._modules import tripwires
 from torch2jax._modules.places import find_place, place_of
@@ -103,7 +103,7 @@ class _Sandbox:
 
     def call(
         self,
-        arguments: Arguments,
+        arguments: TrialArguments,
         vary: Variation = torch.clone,
         seed: int = 0,
         flow: Provenance | None = None,
@@ -115,7 +115,7 @@ class _Sandbox:
 
     def invoke(
         self,
-        arguments: Arguments,
+        arguments: TrialArguments,
         vary: Variation = torch.clone,
         seed: int = 0,
         flow: Provenance | None = None,
@@ -158,7 +158,7 @@ class _Sandbox:
 
 
 class Trial:
-    def __init__(self, subject: Subject, arguments: Arguments) -> None:
+    def __init__(self, subject: Subject, arguments: TrialArguments) -> None:
         self._subject, self._arguments = subject, arguments
         self._first_calls: dict[Variation, _Call | None] = {}
 
@@ -210,7 +210,7 @@ class Trial:
 
     def state_after(
         self,
-        earlier: Arguments,
+        earlier: TrialArguments,
         vary: Variation | None = None,
         vary_earlier: Variation | None = None,
     ) -> dict[str, object]:

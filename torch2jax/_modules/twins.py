@@ -126,7 +126,7 @@ class Blueprint:
         self.updates: Updates = {}
         self.weight_names = {weight.name for weight in weights}
         self._has_served = False
-        self.idle: list[Twin] = []
+        self.free_twins: list[Twin] = []
         self._is_current, self._has_caught_up = True, False
         self._outdated_by: list[Change] = []
         # Nothing can change the submodules of a template, which are most of what there is to watch.
@@ -187,24 +187,24 @@ class Blueprint:
             twin = loan.twin  # For another row of a loop, with the same weights.
         else:
             try:
-                twin = self.idle.pop()
+                twin = self.free_twins.pop()
             except IndexError:
                 twin = Twin(self)
             if held is not None:
-                held.append(_Loan(self.idle, twin, tensors))
+                held.append(_Loan(self.free_twins, twin, tensors))
         attributes = twin.load(tensors, self.updates)
         twin.may_be_entered = held is not None
         return twin, attributes
 
     def release(self, twin: "Twin", attributes: TensorAttributes) -> None:
         if not self._has_served and self.keys.take_out(twin.copies):
-            self.idle = []
+            self.free_twins = []
             raise TryAgain("files a submodule in a table that other code holds too")
         self._has_served = True
         if not twin.may_be_entered:
             # A frozen module's next call gets the very same tensors, so they may stay in the twin.
             twin.rest(attributes if self.constants.are_usual(attributes.tensors) else None)
-            self.idle.append(twin)
+            self.free_twins.append(twin)
 
 
 def _can_replace(array: Any, is_left_in_place: Callable[[torch.Tensor], bool]) -> bool:
@@ -239,16 +239,17 @@ def _is_plain(value: Any) -> bool:
 class _Loan:
     """Gives a twin back when the last graph that could enter it again is gone."""
 
-    def __init__(self, idle: list["Twin"], twin: "Twin", tensors: Sequence[object]) -> None:
-        self.twin, self._idle, self._tensors = twin, idle, tensors
+    def __init__(self, free_twins: list["Twin"], twin: "Twin", tensors: Sequence[object]) -> None:
+        self.twin, self._free_twins, self._tensors = twin, free_twins, tensors
         # Python swallows a KeyboardInterrupt that lands in a finalizer. Signals are handled only
         # between bytecodes, so this one is made of built-in iterators: no step yields a
         # value, so `next` runs them all, and returns the dead reference as its default.
-        steps = chain(twin.steps_to_unload(), filter(None, map(idle.append, [twin])))
+        steps = chain(twin.steps_to_unload(), filter(None, map(free_twins.append, [twin])))
         twin.on_return = weakref.ref(self, functools.partial(next, steps))
 
     def is_of(self, blueprint: Blueprint, tensors: Sequence[object]) -> bool:
-        return self._idle is blueprint.idle and all(map(operator.is_, self._tensors, tensors))
+        is_same = self._free_twins is blueprint.free_twins
+        return is_same and all(map(operator.is_, self._tensors, tensors))
 
 
 class Twin:

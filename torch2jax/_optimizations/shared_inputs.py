@@ -128,7 +128,7 @@ class _Forward(Plugin):
         may_share = (
             torch_private.CAN_MOVE_STORAGE or not self._program.function.traits.writes_to_captured
         )
-        if may_share and not (plan.first_run or plan.seeks_writes):
+        if may_share and not plan.is_revealing:
             self._shared = (usual.counts.keys() - usual.always_copied) & {*self._large}
         self.shared_bytes = sum(in_xlas_memory[index].nbytes for index in self._shared)
         return self._shared

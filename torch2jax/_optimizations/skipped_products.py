@@ -23,7 +23,7 @@ _SKIPPED = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default}
 
 
 def optimizer_for(program: Program, device: Device) -> Optimizer | None:
-    return (lambda attempt, buffers: _SkippedProducts()) if program.passes > 1 else None
+    return (lambda plan, buffers: _SkippedProducts()) if program.passes > 1 else None
 
 
 class _SkippedProducts(Plugin, NodeMode):

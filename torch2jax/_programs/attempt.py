@@ -12,7 +12,7 @@ from torch2jax._objects.write_log import WriteLog
 from torch2jax._programs.records import Strategy
 from torch2jax._torch.devices import Device
 from torch2jax._torch.patches import Hooks
-from torch2jax._torch.randomness import Layouts
+from torch2jax._torch.randomness import DrawLayouts
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class Observed:
     written_constants: frozenset[str] = frozenset()
     # Asks the module for those names again, since a backward may write after the forward has ended.
     find_written_constants: Callable[[], Iterable[str]] | None = None
-    draw_layouts: Layouts | None = None  # The strides of the tensors that it drew into.
+    draw_layouts: DrawLayouts | None = None  # The strides of the tensors that it drew into.
     # What the forward gave whose token a backward has just read, if the tape remembers that.
     first_results: Any = None
 

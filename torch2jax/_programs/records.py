@@ -8,7 +8,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from torch2jax._objects.captured_use import CapturedUse
-from torch2jax._torch.randomness import Layouts
+from torch2jax._torch.randomness import DrawLayouts
 from torch2jax._torch.user_generators import KnownGenerators
 
 
@@ -35,7 +35,7 @@ class FunctionTraits:
     draws: bool | None = None
     needs_key: bool = False  # Whether it drew on a GPU, although it had not while it was traced.
     # The strides of the tensors that it draws into outside vmap, which decide what a key draws.
-    draw_layouts: Layouts = dataclasses.field(default_factory=dict, compare=False)
+    draw_layouts: DrawLayouts = dataclasses.field(default_factory=dict, compare=False)
     # `Draws` itself writes to this one.
     generators: KnownGenerators = dataclasses.field(default_factory=KnownGenerators, compare=False)
     # The inputs that it, or its backward, writes to or takes the address of, and those that it

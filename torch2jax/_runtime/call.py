@@ -55,11 +55,8 @@ def _attempts(
             again = is_fault and search.can_recover(attempt, error)  # type: ignore[arg-type]
             # A call that fails for good leaves its effects, as in torch. But an eager one whose
             # result has outgrown its trace is made again.
-            if (
-                again
-                or isinstance(error, OutgrownError | ImpureFunction)
-                or program.leaves_no_trace
-            ):
+            leaves_effects = not isinstance(error, OutgrownError | ImpureFunction)
+            if again or program.leaves_no_trace or not leaves_effects:
                 _take_back(attempt)
             if not again:
                 raise
@@ -104,7 +101,7 @@ def _attempt(
     def verify(results: Tensors) -> None:
         guard.check_writes()
         if observed.hooks.met_compiled_code:
-            needs.verify_compiled_code(attempt)
+            needs.verify_compiled_code()
         if draws:
             conditions.verify(program, attempt, draws, inquiry, results)
 

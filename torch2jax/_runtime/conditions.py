@@ -95,10 +95,9 @@ class Conditions:
         draws.install(undo, attempt.plan.rows_draw_without_key, attempt.plan.first_run)
         return draws
 
-    def verify_compiled_code(self, attempt: Attempt) -> None:
+    def verify_compiled_code(self) -> None:
         """It ran eagerly where it could have crashed. The next attempt lets it run compiled."""
-        is_held_back = self._holds_back_compiler and attempt.observed.hooks.met_compiled_code
-        if is_held_back and not self._is_eager:
+        if self._holds_back_compiler and not self._is_eager:
             raise TryAgain("calls code made by torch.compile")
 
 

@@ -157,38 +157,34 @@ class StrategySearch:
 
     def _make_room(self, attempt: Attempt) -> bool:
         device = self._device.torch_device
-        helps = (
-            attempt.plan.may_tape or tape.bytes_used(device) > 0
-        ) and not self._was_short_of_memory
+        uses_tape = attempt.plan.may_tape or tape.bytes_used(device) > 0
+        helps = uses_tape and not self._was_short_of_memory
         self._was_short_of_memory = True
         tape.shrink(device, 0)
         return helps
 
     def succeeded(self, attempt: Attempt) -> None:
         program, history = self._program, self._program.history
-        has_news = (
-            attempt.observed.written_inputs
-            or attempt.observed.written_constants
-            or attempt.observed.kept_inputs
-        )
-        if has_news or attempt.observed.took_gradients or program.finds_shapes:
+        plan, observed = attempt.plan, attempt.observed
+        has_news = observed.written_inputs or observed.written_constants or observed.kept_inputs
+        if has_news or observed.took_gradients or program.finds_shapes:
             self._learn_traits(attempt, None)
-        if attempt.observed.watched or attempt.observed.captured_use:
+        if observed.watched or observed.captured_use:
             self._learn_captured_use(attempt, has_ended=True)
-        if attempt.observed.draw_layouts:
-            program.function.traits.draw_layouts.update(attempt.observed.draw_layouts)
+        if observed.draw_layouts:
+            program.function.traits.draw_layouts.update(observed.draw_layouts)
         if self._seeks_writes or history.hid_a_write:
             self._note_hidden_write()
-        if not attempt.plan.strategy.stands_in:
-            history.has_run, history.last_strategy = True, attempt.plan.strategy
-        if history.used_tape != attempt.observed.used_tape:
-            history.used_tape, history.plans = attempt.observed.used_tape, {}
-        if self._failures or history.suspects or attempt.plan.first_run:
+        if not plan.strategy.stands_in:
+            history.has_run, history.last_strategy = True, plan.strategy
+        if history.used_tape != observed.used_tape:
+            history.used_tape, history.plans = observed.used_tape, {}
+        if self._failures or history.suspects or plan.first_run:
             try:
                 self._rule_out_failures(attempt)
             finally:  # Its warning may be raised as an error.
                 program.function.traits.revision += 1
-        if attempt.observed.lacks_graph:
+        if observed.lacks_graph:
             fallback_warnings.warn_once(program.function, fallback_warnings.NO_GRAPH)
 
     def _note_hidden_write(self) -> None:
@@ -218,23 +214,22 @@ class StrategySearch:
     def _learn_traits(self, attempt: Attempt, error: Exception | None) -> bool:
         """Returns whether it learnt something that changes how this program runs."""
         program, traits = self._program, self._program.function.traits
+        plan, observed = attempt.plan, attempt.observed
         before = original = dataclasses.replace(traits)
         count, text = len(program.function.inputs), str(error or "")
-        traits.written_inputs |= {
-            index for index in attempt.observed.written_inputs if index < count
-        }
-        traits.kept_inputs |= {index for index in attempt.observed.kept_inputs if index < count}
-        traits.written_constants |= attempt.observed.written_constants
-        copied = (*attempt.observed.written_inputs, *attempt.observed.kept_inputs)
+        traits.written_inputs |= {index for index in observed.written_inputs if index < count}
+        traits.kept_inputs |= {index for index in observed.kept_inputs if index < count}
+        traits.written_constants |= observed.written_constants
+        copied = (*observed.written_inputs, *observed.kept_inputs)
         traits.writes_to_cotangents |= any(
             i >= count and not program.inputs[i].is_token for i in copied
         )
-        traits.takes_gradients |= attempt.observed.took_gradients
-        if attempt.observed.hooks.met_compiled_code:
+        traits.takes_gradients |= observed.took_gradients
+        if observed.hooks.met_compiled_code:
             traits.calls_compiled_code = True
             traits.needs_addresses |= self._device.crashes_on_refusal
         if program.finds_shapes and error is None and program.sees_values:
-            traits.draws = attempt.observed.drew
+            traits.draws = observed.drew
         clone_failed = torch_private.LAZY_CLONE_FAILED.search(text)
         if clone_failed and traits == before:
             traits.written_inputs = frozenset(range(count))
@@ -243,7 +238,7 @@ class StrategySearch:
         # Autograd stops such a write, but names no input.
         if "in-place" in text and "leaf" in text:
             traits.written_inputs = frozenset(range(count))
-        if attempt.plan.strategy.loops < len(program.rows) and _WROTE_ROWS.search(text):
+        if plan.strategy.loops < len(program.rows) and _WROTE_ROWS.search(text):
             written = program.function.updated_inputs | traits.written_inputs
             traits.writes_rows_to_inputs |= bool(written)
         if self._device.can_be_default and _WRONG_DEVICE.search(text):
@@ -251,8 +246,8 @@ class StrategySearch:
         if "cudnn_rnn" in text.lower().replace(" ", "_"):
             traits.avoids_cudnn = True
         # Under `torch.vmap` no tensor requires grad, whatever the function is given.
-        if "does not require grad" in text and attempt.plan.strategy.loops == len(program.rows):
-            is_last_way = attempt.plan.strategy.is_fallback or not program.differentiates
+        if "does not require grad" in text and plan.strategy.loops == len(program.rows):
+            is_last_way = plan.strategy.is_fallback or not program.differentiates
             traits.needs_grad_inputs |= is_last_way
         traits.needs_key |= isinstance(error, KeyNeeded)
         traits.revision += traits != original

@@ -37,12 +37,8 @@ def native_call_for(program: Program) -> NativeCall | None:
     """None unless `run_call`, after the first run, would do no more than call it."""
     if not isinstance(program, UserFunction) or "native_path" in _settings.DISABLED:
         return None
-    if (
-        program.seeded
-        or program.output_aliases
-        or program.options.autocast
-        or program.options.stateful
-    ):
+    options = program.options
+    if program.seeded or program.output_aliases or options.autocast or options.stateful:
         return None
     caller, expected, traits = program.caller, program.expected, program.traits
     limit = _settings.THRESHOLDS.copied_input_bytes
@@ -56,7 +52,7 @@ def native_call_for(program: Program) -> NativeCall | None:
     def conform(index: int, result: object) -> torch.Tensor:
         return program.conform(index, result, Device.torch_device).detach()
 
-    locks = thread_state.locks_for(program.options.lock)
+    locks = thread_state.locks_for(options.lock)
     rest = conform, program.weights, program.is_module, limit, *_lock_methods(locks)
     is_direct = caller.is_positional and not (caller.target.is_module or caller.statics.is_pinned)
     prepares = program.widened or traits.needs_grad_inputs or shared & program.cloned_inputs()

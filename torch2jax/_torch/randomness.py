@@ -44,7 +44,7 @@ FILLED_BY = {
 DROPOUTS = "dropout", "dropout_", "alpha_dropout", "alpha_dropout_"
 
 # For a draw, by its position, operator and shapes: the strides of each of its tensors.
-Layouts = dict[tuple[object, ...], dict[str, tuple[int, ...]]]
+DrawLayouts = dict[tuple[object, ...], dict[str, tuple[int, ...]]]
 
 
 class RngState(NamedTuple):

@@ -22,7 +22,7 @@ import torch
 from torch2jax._errors import BridgeError, StrategyCannotWork
 from torch2jax._torch import philox, randomness, seeding, torch_private
 from torch2jax._torch.devices import Device
-from torch2jax._torch.randomness import Layouts
+from torch2jax._torch.randomness import DrawLayouts
 from torch2jax._torch.seeding import Stream
 from torch2jax._torch.tensors import carries_grad, unwrap
 from torch2jax._torch.torch_private import RandomCall
@@ -44,7 +44,7 @@ class RowDraws:
         device: Device,
         key: torch.Tensor | None,
         markers: Sequence[torch.Tensor],
-        layouts: Layouts,
+        layouts: DrawLayouts,
         higher_order: bool,
     ) -> None:
         """Without a `key`, rows differ wherever one of the `markers` is batched."""
@@ -381,7 +381,7 @@ def _kind(name: str) -> list[bool]:
     return [bool(kind.fullmatch(name)) for kind in (_WRITES_A_DRAW, _DRAWS_INSIDE, _IN_PLACE)]
 
 
-def noting_layouts(function: Callable[[], T], layouts: Layouts) -> T:
+def noting_layouts(function: Callable[[], T], layouts: DrawLayouts) -> T:
     """Call the user's function without vmap, and add the strides of its draws to `layouts`."""
     draws, positions = randomness.current(), itertools.count()
 

@@ -695,7 +695,7 @@ class DrawKernels(_ThreadKernels):
     ) -> None:
         super().__init__()
         self._composites, self._intercept, self._choose = composites, intercept, choose
-        self._schemas: dict[Overload, tuple[str, list[str], tuple[str, ...], bool]] = {}
+        self._schemas: dict[Overload, tuple[str, Sequence[str], tuple[str, ...], bool]] = {}
 
     def _operators(self) -> Iterator[Overload]:
         aten = torch.ops.aten
@@ -705,12 +705,10 @@ class DrawKernels(_ThreadKernels):
         packets = [getattr(aten, name) for name in self._composites]
         others = [getattr(packet, name) for packet in packets for name in packet.overloads()]
         for operator in dict.fromkeys([*own_kernel, *others]):
-            name, _, overload = operator.name().partition(".")
-            arguments = _C._get_schema(name, overload).arguments
-            names, is_composite = [each.name for each in arguments], operator not in own_kernel
-            written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+            name, names, written, _ = signature_of(operator)
+            is_composite, overload = operator not in own_kernel, operator.name().partition(".")[2]
             if not (is_composite and ("out" in names or "names" in names or "Tensor" in overload)):
-                self._schemas[operator] = name.removeprefix("aten::"), names, written, is_composite
+                self._schemas[operator] = name, names, written, is_composite
                 yield operator
         yield _ASSIGNS_DATA
 

@@ -167,8 +167,8 @@ class Observer:
     def statics_for(self, leaves: Sequence[object], seen: Observation) -> Statics:
         """For a new signature. `leaves` are those of its arguments, with None for each array."""
         recorded, target = seen.recorded, self.target
+        roots = [*seen.mutable, *(target.roots if isinstance(target, Frozen) else ())]
         if seen.timing is Timing.NOW:  # All that the key leaves out, to tell a change by.
-            roots = [*seen.mutable, *(target.roots if isinstance(target, Frozen) else ())]
             recorded = self._named(roots, seen.mutable, seen.timing)
         found = Statics([*leaves, *target.roots], recorded, _values_among(seen.mutable))
         if recorded is None or seen.timing is Timing.NOW:
@@ -176,7 +176,6 @@ class Observer:
         saved = _savable(recorded, seen.mutable)
         found.saved_arrays = {id(a): self._copy(a) for a in recorded.arrays() if id(a) in saved}
         if seen.timing is Timing.SOON:
-            roots = [*seen.mutable, *(target.roots if isinstance(target, Frozen) else ())]
             found.pin_whole(recorded.reachable(map(id, roots), lambda _, name: not is_global(name)))
         else:
             found.pin_whole(_values_among(seen.mutable))
