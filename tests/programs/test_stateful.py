@@ -255,6 +255,7 @@ ONLY_BY_RESULTS["first scale"] = first_scale, "held.scale"
 ONLY_BY_RESULTS["first call"] = first_call_differs, "held.is_first"
 ONLY_BY_RESULTS["first index"] = first_of(lambda x: int(x.argmax())), "held.found"
 ONLY_BY_RESULTS["first list"] = first_of(lambda x: x.tolist()), "held.found"
+ONLY_BY_RESULTS["first array"] = first_of(lambda x: x.numpy().copy()), "held.found"
 ALL = KINDS | ONLY_BY_RESULTS
 
 
@@ -318,6 +319,17 @@ def test_what_each_call_stores_before_it_reads_it_is_no_state():
 
     step = jax.jit(torch2jax(f))
     assert_close([step(k * X) for k in (1, -2, 3)], [f(tensor(k * X)) for k in (1, -2, 3)])
+
+
+def test_a_constant_that_is_made_on_first_use_is_no_state():
+    held = Holder(window=None)
+
+    def f(x):
+        if held.window is None:
+            held.window = np.hanning(len(x)).astype(np.float32)
+        return torch.from_numpy(x.numpy() * held.window)
+
+    assert_close(jax.jit(torch2jax(f))(X), X * np.hanning(3).astype(np.float32))
 
 
 def test_a_call_that_only_stores_a_value_reaches_its_reader():

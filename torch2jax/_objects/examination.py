@@ -63,6 +63,7 @@ class Examination:
         self._unsettled: list[WatchedRun] = []
         self._runs = 0
         self._earlier: list[str] = []  # What the first run changed, and its code reads.
+        self._set_up: list[object] = []  # What that run stored before it could see its inputs.
         self.changed_values: set[tuple[int, str]] = set()  # The entries of `own_values`.
 
     def run_once(self) -> None:
@@ -82,6 +83,8 @@ class Examination:
         tensors = self._first or [*self._weights, *(x.clone() for x in arguments)]
         self._first, self._runs = None, self._runs + 1
         self._unsettled.append(watched := WatchedRun(self._captured, self._snapshot))
+        if self._runs == 1:
+            watched.flow.before_export = self._note_set_up
         before = randomness.current().count
         try:
             leaves = watched.run(tensors, lambda: self._call(tensors))
@@ -95,6 +98,11 @@ class Examination:
         self.drew = draws > 0
         updated = watched.updated_tensors(True), watched.updated_tensors(False)
         return _Outcome(watched, leaves, draws, *updated, watched.log.changed_values())
+
+    def _note_set_up(self) -> None:
+        if "tolist" not in self._snapshot.reach.named:  # No operator shows that one.
+            changes = self._snapshot.structure.changes()
+            self._set_up = [part for change in changes for part in change.new]
 
     def _take_back(self) -> None:
         while self._unsettled:
@@ -139,9 +147,9 @@ class Examination:
         later = second.watched.use()
         use = dataclasses.replace(later, changed=use.changed | later.changed, is_examined=True)
         again = [d for d in self._differences() if d.is_written and d.is_read]
-        self._refuse_advancing(
-            _set_from_inputs(first.watched, second.watched, own), again, may_draw
-        )
+        late = [d for d in own if not any(d.new is value for value in self._set_up)]
+        set_from_inputs = _set_from_inputs(first.watched, second.watched, late)
+        self._refuse_advancing(set_from_inputs, again, may_draw)
         if _differ(first.leaves, second.leaves):
             if own and not (has_set_up or may_draw):
                 self._refuse(self._earlier, "a second, equal call gave another result")
@@ -156,7 +164,8 @@ class Examination:
         self, set_from_inputs: Sequence[Difference], again: Sequence[Difference], may_draw: bool
     ) -> None:
         if kept := [each.path for each in set_from_inputs if self._snapshot.still_holds(each.new)]:
-            self._refuse(kept, "only the first call sets it, from its inputs")
+            remedy = "If it is only set-up, call the function once in torch beforehand"
+            self._refuse(kept, f"only the first call sets it, maybe from its inputs. {remedy}")
         advancing = [
             each.path
             for each in again

@@ -73,6 +73,8 @@ def _schema_of(operator: Overload) -> _Schema:
 
 class Dataflow:
     has_read_values = False  # Whether Python has got a float from the inputs, as by `.item()`.
+    # Called once, before `.item()` or `.numpy()` can give Python a value from the inputs.
+    before_export: Callable[[], None] | None = None
 
     def __init__(self, before_write: Callable[[torch.Tensor, OperatorCall], None]) -> None:
         self._before_write = before_write
@@ -137,6 +139,10 @@ class Dataflow:
         if schema.written and given.get("training", True):
             self._note_writes(schema, given, unread, is_from_inputs)
         result = operator(*args, **kwargs)
+        may_export = isinstance(result, float | int) or operator is torch.ops.aten.detach.default
+        if self.before_export and may_export and not keys.isdisjoint(self._from_inputs):
+            notify, self.before_export = self.before_export, None
+            notify()
         if isinstance(result, float):
             self.has_read_values |= is_from_inputs
         elif type(result) is int and is_from_inputs:
