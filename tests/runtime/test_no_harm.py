@@ -558,3 +558,31 @@ def test_a_captured_tensor_that_was_permuted_before_a_second_pull_is_an_error(de
         assert_close(jit(jax.value_and_grad(f))(jnp.ones(3))[1], weights)
     finally:
         set_tape_limit(None)
+
+
+def test_what_is_set_up_for_a_gradient_sees_inputs_that_require_grad(jit):
+    kernels = {}
+
+    def square(x):
+        best = torch.square if x.requires_grad else lambda x: x.detach() ** 2
+        return kernels.setdefault("square", best)(x).sum()
+
+    assert_close(jit(jax.grad(torch2jax(square)))(X), 2 * X)
+
+
+def test_a_metric_beside_a_loss_may_leave_autograd():
+    metric = torch2jax(lambda x: torch.tensor(x.cpu().numpy().max(), device=x.device))
+    step = jax.jit(jax.grad(lambda x: (x.sum(), metric(x)), has_aux=True))
+    assert step(X)[1] == X.max()
+
+
+def test_tracing_leaves_no_graph_on_a_buffer():
+    class Averaging(nn.Linear):
+        def forward(self, x):
+            self.average.lerp_(y := super().forward(x), 0.1)
+            return y
+
+    net = Averaging(3, 2)
+    net.average = nn.Buffer(torch.zeros(4, 2))
+    jax.eval_shape(torch2jax(lambda x: net(x)), X)
+    assert net.average.grad_fn is None and not net.average.any()

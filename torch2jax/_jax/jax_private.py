@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax._src import callback, core, dispatch, effects, pjit
 from jax._src import tree_util as private_tree_util
-from jax._src.interpreters import pxla
+from jax._src.interpreters import ad, batching, pxla
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace, new_eqn_recipe
 from jax._src.lib import _jax
 from jax.extend import source_info_util
@@ -48,6 +48,13 @@ def concrete_value(operand: object) -> jax.Array | np.ndarray | None:
     value = core.to_concrete_value(operand)
     # `grad(f)(1.0)` keeps the Python number inside its tracer.
     return np.asarray(value) if isinstance(value, int | float | complex) else value
+
+
+def has_tangent(operand: object) -> bool:
+    """Whether a derivative is being taken through it. An inner `jit` or loop hides that."""
+    while isinstance(operand, batching.BatchTracer):
+        operand = operand.val
+    return type(getattr(operand, "tangent", ad.Zero(None))) is not ad.Zero
 
 
 def variables_in(size: Any) -> set[str]:

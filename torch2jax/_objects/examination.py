@@ -58,7 +58,7 @@ class Examination:
         # A run may write to its arguments or keep them, so each later one gets new ones.
         self._first: Tensors | None = tensors
         self._weights = tensors[:weight_count]
-        self._arguments = [tensor.clone() for tensor in tensors[weight_count:]]
+        self._arguments = list(map(_new_leaf, tensors[weight_count:]))
         self._snapshot = Snapshot(captured.roots, captured.values)
         self._unsettled: list[WatchedRun] = []
         self._runs = 0
@@ -80,7 +80,7 @@ class Examination:
 
     def _run(self, arguments: Tensors = ()) -> _Outcome:
         arguments = arguments or self._arguments
-        tensors = self._first or [*self._weights, *(x.clone() for x in arguments)]
+        tensors = self._first or [*self._weights, *map(_new_leaf, arguments)]
         self._first, self._runs = None, self._runs + 1
         self._unsettled.append(watched := WatchedRun(self._captured, self._snapshot))
         if self._runs == 1:
@@ -242,6 +242,10 @@ class Examination:
             "reset that state. Then wrap it with stateful=True and output_shapes=, or pass the "
             "state in and return it, or keep it in a module's buffer."
         )
+
+
+def _new_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _set_from_inputs(

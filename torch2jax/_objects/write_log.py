@@ -94,8 +94,11 @@ class InPlace(Write):
         self.tensor, self.key = tensor, storage_key(tensor)
         self._alias = tensor.detach()  # It keeps this shape and this memory.
         self._other = self._alias.clone()
+        self._was_tracked = tensor.requires_grad
 
     def swap(self) -> None:
+        if self.tensor.requires_grad and not self._was_tracked:  # The write has joined a graph.
+            whole_of(self.tensor).detach_()
         with torch.inference_mode(self._alias.is_inference()), torch.no_grad():
             other, self._other = self._other, self._alias.clone()
             self._alias.data.copy_(other)

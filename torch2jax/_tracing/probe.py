@@ -40,6 +40,9 @@ class Sample(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     value: SampleValue
+    # As in the real call. What a function sets up on first use stays, and may depend on this: a
+    # quantized layer repacks its weights for inference when an input does not require grad.
+    requires_grad: bool = False
 
 
 class Findings(NamedTuple):
@@ -78,10 +81,11 @@ class _ShapeRun(Derived):
         purpose: Purpose,
         own_values: Structure | None,
         on_fakes: bool,
+        tracked: Set[int],
     ) -> None:
         super().__init__(function)
         self._function, self._key, self.sees_values = function, key, not on_fakes
-        self._purpose, self._own_values = purpose, own_values
+        self._purpose, self._own_values, self._tracked = purpose, own_values, tracked
         self.leaves_no_trace = purpose not in (Purpose.CALL, Purpose.RETRY)
         self.is_retry = purpose is Purpose.RETRY
         self._found: list[Findings] = []
@@ -101,9 +105,10 @@ class _ShapeRun(Derived):
     def _run_extra(self, run: Run, tensors: Tensors) -> None:
         if not self.sees_values:
             tensors = torch_private.as_fakes(tensors)
-        if self._purpose is Purpose.GRADIENTS:
-            pairs = zip(self.inputs, tensors, strict=False)
-            tensors = [x.detach().requires_grad_(spec.differentiable) for spec, x in pairs]
+        tensors = [
+            x.detach().requires_grad_() if index in self._tracked else x
+            for index, x in enumerate(tensors)
+        ]
         arguments = self._describe, run, tensors, self._key, self._own_values
         examination, observed = self._function.examination(*arguments), run.attempt.observed
         if self._purpose is Purpose.EXAMINE and self.sees_values:
@@ -161,18 +166,21 @@ def probe(
     jax.block_until_ready([sample.value for sample in samples])
     # A model that the function builds on first use keeps the weights that this run draws for it.
     words = [torch.initial_seed(), next(_probes)] if key is None else np.asarray(key).tolist()
+    tracked = {index for index, sample in enumerate(samples) if sample.requires_grad}
+    if purpose is Purpose.GRADIENTS:
+        tracked = {index for index, spec in enumerate(function.inputs) if spec.differentiable}
 
     def run(integers: object, on_fakes: bool = False) -> Findings:
         def make_values(undo: thread_state.Undo) -> list[torch.Tensor]:
             thread_state.make_neutral(undo)
             return _values(samples, device, integers)
 
-        program = _ShapeRun(function, words, purpose, own_values, on_fakes)
+        program = _ShapeRun(function, words, purpose, own_values, on_fakes, tracked)
         buffers = TensorBuffers(thread_state.protected((), make_values))
         run_call(program, buffers, device_for(device))
         return program.findings
 
-    def outside_tracing(_: thread_state.Undo) -> Findings:
+    def outside_tracing(undo: thread_state.Undo) -> Findings:
         try:
             return run(_INTEGERS[0])
         except Exception as error:
@@ -182,6 +190,9 @@ def probe(
             if isinstance(error, BridgeError):
                 is_impure = isinstance(error, ImpureFunction)
                 raise (ImpureFunction if is_impure else BridgeError)(message) from None
+            if tracked and purpose is Purpose.EXAMINE:  # JAX may never need this call's derivative.
+                tracked.clear()
+                return outside_tracing(undo)
             if not real:
                 has_integers = any(s.value is None and _is_integer(s.dtype) for s in samples)
                 tries = [(make, False) for make in _INTEGERS[1:] if has_integers]
@@ -205,7 +216,7 @@ def _values(samples: Sequence[Sample], device: torch.device, integers: Any) -> l
     """Zeros break Sinkhorn and normalisation, so missing floats are varied and positive."""
     generator = torch.Generator("cpu").manual_seed(0)
     values = []
-    for shape, dtype, value in samples:
+    for shape, dtype, value, _ in samples:
         if value is None and _dtypes.is_inexact(dtype):
             value = torch.rand(math.prod(shape), generator=generator)
             value = value.mul_(0.8).add_(0.1).view(shape)

@@ -301,7 +301,9 @@ def _operands(
             value = None
         if value is None and example and example.shape == operand.shape:
             value = example.value
-        samples.append(Sample(operand.shape, dtype, value))
+        # A module's extra runs are on a twin, so nothing that they set up stays.
+        is_tracked = not target.is_module and trainable and jax_private.has_tangent(operand)
+        samples.append(Sample(operand.shape, dtype, value, is_tracked))
     return specs, samples
 
 
