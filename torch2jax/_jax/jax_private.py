@@ -54,7 +54,7 @@ def has_tangent(operand: object) -> bool:
     """Whether a derivative is being taken through it. An inner `jit` or loop hides that."""
     while isinstance(operand, batching.BatchTracer):
         operand = operand.val
-    return type(getattr(operand, "tangent", ad.Zero(None))) is not ad.Zero
+    return hasattr(operand, "tangent") and type(operand.tangent) is not ad.Zero
 
 
 def variables_in(size: Any) -> set[str]:

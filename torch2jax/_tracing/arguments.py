@@ -189,7 +189,7 @@ class Examples:
         """Keyword examples that mean the same as these. Pickles store them, so spellings last."""
         return {
             spelling: torch.empty(shape, dtype=dtype, device="meta") if value is None else value
-            for spelling, (shape, dtype, value) in self._by_path.items()
+            for spelling, (shape, dtype, value, _) in self._by_path.items()
         } | {spelling: node.container for spelling, node in self.subclasses.items()}
 
     def find(self, path: KeyPath) -> Sample | None:
