@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import math
 import os
 import pathlib
 import platform
@@ -111,11 +112,12 @@ def peak_of_minilm() -> Row:
     return Row("Peak memory, MiniLM step", samples, "allowed", 1.0, "B")
 
 
-def rows(pattern: str, quick: bool) -> Iterator[Row]:
+def rows(pattern: str, quick: bool, longest: float) -> Iterator[Row]:
     # A least time needs a quiet moment, and a long step needs a longer one.
     seconds = {name: 40.0 if "step" in name else 10.0 if goal else 5.0 for name, *_, goal in TIMED}
     seconds |= {name: 150.0 for name in seconds if "LoRA" in name}  # A step takes a second.
-    jobs = {row[0]: partial(timed, *row, 1.0 if quick else seconds[row[0]]) for row in TIMED}
+    longest = 1.0 if quick else longest
+    jobs = {row[0]: partial(timed, *row, min(longest, seconds[row[0]])) for row in TIMED}
     jobs["Start-up"] = partial(start_up, 2 if quick else 7)
     jobs["Deep Llama, first gradient"] = partial(first_gradient, 1 if quick else 3)
     jobs |= {"Peak memory, 2 * x": peak_of_doubling, "Peak memory, MiniLM": peak_of_minilm}
@@ -159,6 +161,7 @@ def line(row: Row) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="take fewer samples")
+    parser.add_argument("--longest", type=float, default=math.inf, help="seconds for any one row")
     parser.add_argument("--only", default="", help="a regular expression for the rows' names")
     parser.add_argument("--chart", type=pathlib.Path, help="draw the sweep of sizes to this file")
     arguments = parser.parse_args()
@@ -169,7 +172,7 @@ def main() -> None:
         f"{torch.__version__}\nLeast time of one call; in brackets, the median over the least.\n"
     )
     print(f"| Work | {OURS} | {PEER} | {CALLBACK} | {TORCH} | Ratio | Target |\n{'|---' * 7}|")
-    for row in rows(arguments.only, arguments.quick):
+    for row in rows(arguments.only, arguments.quick, arguments.longest):
         print(line(row), flush=True)
     if re.search(arguments.only, "Sweep"):
         curves = sweep.measure_curves(0.5 if arguments.quick else 2.0)
