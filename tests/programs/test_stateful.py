@@ -142,6 +142,26 @@ def first_of(summary):
     return make
 
 
+def largest_so_far():
+    peaks = np.zeros(3, np.float32)
+
+    def f(x):
+        peaks[:] = np.maximum(peaks, x.numpy())
+        return x * torch.tensor(peaks)
+
+    return f
+
+
+def most_so_far():
+    held = Holder(most=0)
+
+    def f(x):
+        held.most = max(held.most, int(100 * x.max()))
+        return x * held.most
+
+    return f
+
+
 def by_an_alias():
     held = Holder(history=[])
 
@@ -256,6 +276,8 @@ ONLY_BY_RESULTS["first call"] = first_call_differs, "held.is_first"
 ONLY_BY_RESULTS["first index"] = first_of(lambda x: int(x.argmax())), "held.found"
 ONLY_BY_RESULTS["first list"] = first_of(lambda x: x.tolist()), "held.found"
 ONLY_BY_RESULTS["first array"] = first_of(lambda x: x.numpy().copy()), "held.found"
+ONLY_BY_RESULTS["largest"] = largest_so_far, "peaks"
+ONLY_BY_RESULTS["most"] = most_so_far, "held.most"
 ALL = KINDS | ONLY_BY_RESULTS
 
 

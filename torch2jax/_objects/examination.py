@@ -154,8 +154,11 @@ class Examination:
             if own and not (has_set_up or may_draw):
                 self._refuse(self._earlier, "a second, equal call gave another result")
             use = dataclasses.replace(use, is_repeatable=self._is_repeatable(may_draw))
-        if use.is_repeatable and (grown := [d.path for d in again if d.old is d.new]):
-            self._refuse_history(grown, second)
+        gathered = [d for d in again if d.old is d.new]  # The collections that go on growing.
+        if _exports_floats(first.watched) or first.watched.flow.integers_read:
+            gathered += late
+        if gathered and use.is_repeatable:
+            self._refuse_history([d.path for d in gathered], second)
         if second.changed_values or self.changed_values:
             return self._with_module_state(use)
         return use
@@ -255,17 +258,21 @@ def _set_from_inputs(
 
     Most integers are sizes, so one counts only if the first run alone read it from a tensor.
     """
-    exports = not first.snapshot.reach.named.isdisjoint(("numpy", "tolist"))
     integers = first.flow.integers_read - second.flow.integers_read
 
     def is_from_inputs(value: object) -> bool:
         if isinstance(value, float | np.floating | np.ndarray):
-            return first.flow.has_read_values or exports
+            return _exports_floats(first)
         if isinstance(value, list | tuple):
             return any(map(is_from_inputs, value[:1]))
         return type(value) is int and value in integers
 
     return [d for d in own if d.old is not d.new and is_from_inputs(d.new)]
+
+
+def _exports_floats(watched: WatchedRun) -> bool:
+    names = watched.snapshot.reach.named
+    return watched.flow.has_read_values or not names.isdisjoint(("numpy", "tolist"))
 
 
 def _is_dense_float(tensor: torch.Tensor) -> bool:
