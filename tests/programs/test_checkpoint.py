@@ -112,7 +112,9 @@ def test_a_draw_from_a_captured_generator_is_refused(draw, declared, jit):
 def test_a_stateful_functions_draw_is_made_once(draw, jit):
     shapes = X.astype("int32" if draw == "indices" else X.dtype)
     f, twin = torch2jax(own_draws()[draw], stateful=True, output_shapes=shapes), own_draws()[draw]
-    step = jit(jax.grad(lambda x: jax.checkpoint(lambda x: x * f(x))(x).sum()))
+    # A stateful call with no float result must get constants.
+    given = jax.lax.stop_gradient if draw == "indices" else lambda x: x
+    step = jit(jax.grad(lambda x: jax.checkpoint(lambda x: x * f(given(x)))(x).sum()))
     for _ in range(3):
         x = torch.tensor(np.asarray(X), requires_grad=True)
         assert_close(step(X), torch.autograd.grad((x * twin(x)).sum(), x))
