@@ -50,7 +50,7 @@ def test_torchs_own_classes():
 
 
 def test_while_tracing():
-    with pytest.raises(IndexError, match="stand-in values") as caught:
+    with pytest.raises(IndexError, match="dummy values") as caught:
         jax.jit(torch2jax(lambda x: x[5]))(jnp.ones(2))
     assert isinstance(caught.value, RuntimeError)
 

@@ -113,7 +113,7 @@ def test_indices_that_must_differ_get_stand_ins_that_do():
 def test_a_shape_that_stand_ins_got_wrong_names_remedies_that_work():
     pool = pytest.importorskip("torch_geometric.nn").global_mean_pool
     x, graphs = normal(0, 6, 2), jnp.array([0, 0, 1, 1, 1, 2])
-    message = r"shape \(3, 2\), but had shape \(1, 2\)(.|\n)*stand-in values.*output_shapes="
+    message = r"shape \(3, 2\), but had shape \(1, 2\)(.|\n)*dummy values.*output_shapes="
     with pytest.raises(Exception, match=message):
         jax.block_until_ready(jax.jit(torch2jax(pool))(x, graphs))
 

@@ -49,7 +49,7 @@ def _padded(entry):
 
 MUTABLE = Refusal(r"mutable=(?P<names>\(.*?\))", "the mutable= that it spells out", _with_mutable)
 PAD_AND_MASK = Refusal(r"pad the result", "padding and a mask", _padded)
-EXAMPLES = Refusal(r"stand-in values", "example arguments", _with_examples)
+EXAMPLES = Refusal(r"dummy values", "example arguments", _with_examples)
 STATEFUL = refusal(r"stateful=True", "stateful=True", declared_stateful=True)
 CALL_ONCE = refusal(r"once in torch", "a call in torch before wrapping", called_once=True)
 FROZEN_IN_TORCH = refusal(

@@ -188,7 +188,7 @@ class UserFunction(UserCode):
         value = check_crosses(spec.name, value, device)
         if type(unwrap(value)).__name__ == torch_private.FAKE_TENSOR:
             raise BridgeError(
-                f"{spec.name} has no values: the function cached a stand-in while it was traced. "
+                f"{spec.name} has no values: the function cached a dummy tensor in its trace. "
                 "Clear that cache, and pass example arguments or output_shapes= when wrapping it."
             )
         shape, declared = leading + spec.shape, self.expected.declared
@@ -218,7 +218,7 @@ class UserFunction(UserCode):
         )
         if expected.on_stand_ins:
             remedy = (
-                "It was traced on stand-in values. If your data always gives this shape, pass "
+                "It was traced on dummy values. If your data always gives this shape, pass "
                 f"output_shapes= or example arguments. {remedy}"
             )
         error = mismatch(name, "shape", found, traced, expected.declared, remedy)

@@ -167,7 +167,7 @@ class Examination:
         self, set_from_inputs: Sequence[Difference], again: Sequence[Difference], may_draw: bool
     ) -> None:
         if kept := [each.path for each in set_from_inputs if self._snapshot.still_holds(each.new)]:
-            remedy = "If it is only set-up, call the function once in torch beforehand"
+            remedy = "If it does not depend on them, call the function once in torch beforehand"
             self._refuse(kept, f"only the first call sets it, maybe from its inputs. {remedy}")
         advancing = [
             each.path
@@ -241,7 +241,7 @@ class Examination:
         names = ", ".join(list(dict.fromkeys(paths))[:3]) or "an object that it captures"
         raise ImpureFunction(
             f"keeps state in {names}: {finding}. JAX takes a function to be pure, and may drop, "
-            "repeat or reorder its calls. Tracing has already run it, maybe on stand-in values, so "
+            "repeat or reorder its calls. Tracing has already run it, maybe on dummy values, so "
             "reset that state. Then wrap it with stateful=True and output_shapes=, or pass the "
             "state in and return it, or keep it in a module's buffer."
         )

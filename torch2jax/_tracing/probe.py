@@ -200,7 +200,7 @@ def probe(
                     with signals.suppress_errors():
                         return run(*arguments)
                 message += (
-                    "\n\nThis was while finding its output shapes, on stand-in values. If it needs "
+                    "\n\nThis was while finding its output shapes, on dummy values. If it needs "
                     "particular ones, pass example arguments or output_shapes= when wrapping it."
                 )
             raise _exception_classes.restored(BridgeError, message) from error
