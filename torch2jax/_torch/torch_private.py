@@ -719,7 +719,8 @@ class DrawKernels(_ThreadKernels):
         if vars(_beneath_modes).pop("operator", None) is operator:
             return operator.redispatch(keys - self._keys, *args, **kwargs)
         if operator is torch.ops.aten.randint.low_out:
-            operator, kwargs["generator"] = torch.ops.aten.randint.low_generator_out, None
+            # Not a redispatch: `keys` may have some that the other overload has no kernel for.
+            return torch.ops.aten.randint.low_generator_out(*args, **kwargs, generator=None)
         name, names, written, is_composite = self._schemas[operator]
         given = dict(zip(names, args, strict=False), **kwargs)
         draws = given.get("training", "training" not in names) and given.get("train") is not False
