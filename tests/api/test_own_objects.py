@@ -246,6 +246,15 @@ def test_check_agrees_on_features_that_a_hook_saves():
     assert check(*wrap_module(net, method=saved_by_method(net)), X)
 
 
+def test_features_that_a_hook_saved_under_vmap_do_not_stop_a_later_trace():
+    net = mlp()
+    method = saved_by_method(net)
+    apply, params, state = wrap_module(net, method=method)
+    f = lambda x: apply(params, state, x)[0]
+    jax.vmap(f)(jnp.stack([X, X]))
+    assert_close(jax.jit(f)(X), method(net, tensor(X)))
+
+
 def test_a_frozen_modules_hook_fills_the_users_own_object():
     net, saver = mlp(), Saver()
     net[0].register_forward_hook(saver.hook)

@@ -57,8 +57,8 @@ class WriteRecorder:
         self._undo = undo
         for module in self._modules:
             self._meet(module)
-        for tensor in self._tensors:
-            self.flow.meet(tensor)
+        for tensor in self._tensors:  # A hook may have saved one under a vmap that has ended.
+            self.flow.meet(unwrap(tensor))
         self.flow.mark_inputs(map(unwrap, inputs))
         undo.append(self._seal)
         _PATCH.hold(undo)
