@@ -14,6 +14,7 @@ import threading
 import time
 import tracemalloc
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,8 @@ import torch
 from support import assert_close, normal, run_script, tensor
 from torch import nn
 
-from torch2jax import set_tape_limit, torch2jax
+from torch2jax import set_tape_limit, torch2jax, wrap_module
+from torch2jax._calling.user_function import UserFunction
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
 
@@ -586,3 +588,13 @@ def test_tracing_leaves_no_graph_on_a_buffer():
     net.average = nn.Buffer(torch.zeros(4, 2))
     jax.eval_shape(torch2jax(lambda x: net(x)), X)
     assert net.average.grad_fn is None and not net.average.any()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
+def test_tracing_does_not_make_a_module_seem_to_keep_its_weights(transform):
+    apply, params, state = wrap_module(nn.Linear(3, 2))
+    step = jax.jit(transform(lambda params: apply(params, state, X)[0].sum()))
+    with mock.patch.object(UserFunction, "_refuse_change") as compare:
+        for _ in range(3):
+            step(params)
+    assert not compare.called

@@ -94,6 +94,9 @@ class Examination:
             self._take_back()
             own = [d.path for d in self._snapshot.differences() if d.is_read]
             self._refuse(own or self._earlier, f"a later, equal call raised {error!r}")
+        finally:
+            # `flow` is in a cycle. Through `self`, the function would seem to keep its weights.
+            watched.flow.before_export = None
         draws = randomness.current().count - before
         self.drew = draws > 0
         updated = watched.updated_tensors(True), watched.updated_tensors(False)
