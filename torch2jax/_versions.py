@@ -9,7 +9,7 @@ import jax
 import jaxlib
 import torch
 
-OWN = "0.2.0"
+OWN = "0.3.0"
 OLDEST_JAX = "0.10.2"
 OLDEST_TORCH = "2.10"
 # The newest that `make matrix` runs. Newer ones are not refused, since most of them work.
