@@ -353,7 +353,8 @@ def test_a_buffered_log_writes_no_row_twice(way):
     assert rows[0] == "header" and len(set(rows)) == len(rows)
 
 
-def test_hooks_that_a_module_installs_in_its_first_call_are_installed_once(way):
+@pytest.mark.parametrize("last", [lambda y: y, OldStyle.apply])
+def test_hooks_that_a_module_installs_in_its_first_call_are_installed_once(way, last):
     class Doubling(nn.Module):
         def __init__(self):
             super().__init__()
@@ -363,7 +364,7 @@ def test_hooks_that_a_module_installs_in_its_first_call_are_installed_once(way):
             if not self.is_hooked:
                 self.inner.register_forward_hook(lambda _, __, y: 2 * y)
                 self.is_hooked = True
-            return self.inner(x.sin()).sum()
+            return last(self.inner(x.sin())).sum()
 
     net = Doubling()
     step = way(lambda x: net(x))

@@ -18,7 +18,7 @@ from torch2jax._objects.examination import Examination
 from torch2jax._objects.structure import Structure
 from torch2jax._objects.write_log import WriteLog
 from torch2jax._options import Options
-from torch2jax._programs.attempt import Attempt
+from torch2jax._programs.attempt import Attempt, Observed
 from torch2jax._programs.program import CapturedState, Program, Run, Spec, Tensors
 from torch2jax._programs.records import FunctionTraits, Strategy
 from torch2jax._torch import randomness, read_only, thread_state, torch_private
@@ -83,6 +83,10 @@ class UserCode(Program):
                 "gives another result on each call, as a generator that is seeded from entropy "
                 "does, which would give all rows one draw"
             )
+        if use.places.has_hooks and attempt.plan.first_run and observed.writes is None:
+            # If this attempt is taken back, the hooks must go with the flag that notes them.
+            watched = self._new_watch(observed)
+            return watched.run(tensors, lambda: self.call_unwatched(step, run, tensors, key))
         if not use.places:
             return self.call_unwatched(step, run, tensors, key)
         observed.writes = observed.writes or WriteLog.expecting(use.places)
@@ -96,12 +100,15 @@ class UserCode(Program):
     ) -> T:
         observed = run.attempt.observed
         if observed.watched is None:
-            observed.watched = WatchedRun(self.caller.captured())
-            observed.writes = observed.watched.log
-            observed.hooks.before_compiled_code = observed.watched.recorder.stop
+            observed.watched = self._new_watch(observed)
             if self.captured.is_transformed and not run.vmapped:
                 observed.first_operands = _plain_copies(tensors)
         return observed.watched.run(tensors, lambda: self.call_unwatched(step, run, tensors, key))
+
+    def _new_watch(self, observed: Observed) -> WatchedRun:
+        watched = WatchedRun(self.caller.captured())
+        observed.writes, observed.hooks.before_compiled_code = watched.log, watched.recorder.stop
+        return watched
 
     def rule_out_state(self, attempt: Attempt) -> None:
         """After a first run that no trace came before. Its results stand, unless this raises."""

@@ -176,6 +176,7 @@ class Places:
         dataclasses.field(default_factory=dict)
     )
     tensors: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)  # Of no module.
+    has_hooks: bool = False  # Whether a module also registers a hook, which no place shows.
 
     def __bool__(self) -> bool:
         return bool(self.attributes or self.tensors)
@@ -246,7 +247,7 @@ class WriteLog:
         return bool(set_up)
 
     def places(self) -> Places:
-        found = Places()
+        found = Places(has_hooks=any(isinstance(write, NewHook) for write in self._chosen()))
         for write in self._chosen():
             is_in_place = isinstance(write, InPlace | NewData)
             if write.module is not None:
