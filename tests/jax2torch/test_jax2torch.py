@@ -598,3 +598,40 @@ def test_inside_torch2jax_it_is_refused_by_name(jit, options):
     with pytest.raises(Exception, match=r"decorated: .*jax2torch cannot run inside.*Split"):
         jax.block_until_ready(jit(torch2jax(lambda x: decorated(x.sin()), **options))(jnp.ones(3)))
     assert decorated(torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def written_before_the_backward(f, x, w):
+    y = f(x, w).sum()
+    if f is not IN_TORCH:  # Which would refuse.
+        with torch.no_grad():
+            w.zero_()
+    return torch.autograd.grad(y, w)
+
+
+def with_a_tangent(f, x, w):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(x, forward_ad.make_dual(w, w.detach().cos()))).tangent
+
+
+def slope_of_slope(f, x, w):
+    (slope,) = torch.autograd.grad(f(x, w).sum(), w, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), w)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        written_before_the_backward,
+        with_a_tangent,
+        slope_of_slope,
+        lambda f, x, w: torch.autograd.grad(func.vmap(lambda x: f(x, w))(x).sum(), w),
+        lambda f, x, w: func.grad(lambda x: f(x, w).sum())(x),
+    ],
+)
+def test_a_large_input_is_copied_in_a_way_that_every_derivative_follows(use):
+    def operands():
+        x, w = leaves((2, 200), (200, 200), dtype=torch.float64)
+        return x, (w / 200).detach().requires_grad_()
+
+    with jax.enable_x64(True):
+        assert_close(use(jax2torch(IN_JAX), *operands()), use(IN_TORCH, *operands()))
