@@ -41,6 +41,7 @@ def torchs_state():
         "excluded keys": str(private._dispatch_tls_local_exclude_set()),
         "levels": private._functorch.get_dynamic_layer_stack_depth(),
         "modes": (private._len_torch_function_stack(), private._len_torch_dispatch_stack()),
+        "overrides": private._get_torch_function_state(),
         "hooks": private._autograd._saved_tensors_hooks_is_enabled(),
         "threads": private._is_multithreading_enabled(),
         "script": private._get_graph_executor_optimize(),

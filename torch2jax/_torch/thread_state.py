@@ -58,6 +58,7 @@ _SWITCHES = [
     Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, True),
     Switch(*torch_private.SCRIPT_OPTIMIZER, True),
     Switch(*torch_private.SAVED_TENSOR_HOOKS_REFUSAL, None),
+    Switch(torch_private.are_overrides_off, torch_private.switch_overrides_off, False),
 ]
 # A thread is nearly always in this state already, so a call writes only what differs.
 _READS = [switch.read for switch in _SWITCHES]

@@ -105,6 +105,13 @@ BACKWARD_ENTRY = "_engine_run_backward"
 
 # No subclass or mode sees the torch functions that are called inside.
 without_overrides = _C.DisableTorchFunction
+# Unlike torch's other guards, that one is not left when it is freed, so an interrupt may skip it.
+are_overrides_off: Callable[[], bool] = _C._is_torch_function_all_disabled
+
+
+def switch_overrides_off(is_off: bool) -> None:
+    states = _C._TorchFunctionState
+    _C._set_torch_function_state(states.ALL_DISABLED if is_off else states.ENABLED)
 
 
 def plain_tensors() -> contextlib.AbstractContextManager[object]:
