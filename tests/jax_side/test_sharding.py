@@ -114,7 +114,8 @@ def test_vmap_over_a_sharded_axis_stays_sharded(mesh, transform, declared, set_m
         compiled = (
             jax.jit(transform(torch2jax(seen, output_shapes=declared))).lower(*args).compile()
         )
-        compiled(*args)  # With `declared`, this looks for state in `rows`, on a single row.
+        # With `declared`, the first run looks for state in `rows`, on a single row.
+        jax.block_until_ready(compiled(*args))
         rows.clear()
         assert_close(compiled(*args), jax.jit(transform(layer(jnp.sin)))(*args), 1e-4)
     assert rows == {(2, 3)} and "all-gather" not in compiled.as_text()
