@@ -16,6 +16,8 @@ MOST_NUMBERS = 3_000_000  # In the weights and buffers, and again in the inputs.
 MOST_TENSORS = 1000
 # These predict how long each sound lasts, so the shapes of their results depend on values.
 SPEECH_SYNTHESIZERS = {"fastspeech2_conformer", "fastspeech2_conformer_with_hifigan", "vits"}
+# In float32, one unit of rounding in the weights changes plain torch's later gradients entirely.
+CHAOTIC = {"vits"}
 # In train mode LayerDrop skips layers at random, and each leaves its place in the cache empty.
 WITHOUT_CACHE = remedies.refusal(r"has structure", "use_cache=False", static={"use_cache": False})
 
@@ -36,7 +38,8 @@ def find_entry(model_type):
     reasons = []
     for recipe in configs.RECIPES:
         try:
-            return _with_inputs(_builder(model_class, configs.shrink(default, recipe)), refusals)
+            entry = _with_inputs(_builder(model_class, configs.shrink(default, recipe)), refusals)
+            return _in_float64(entry) if model_type in CHAOTIC else entry
         except LeftOut as error:
             reasons.append(str(error))
         except ImportError as error:
@@ -44,6 +47,10 @@ def find_entry(model_type):
         except Exception as error:
             reasons.append(f"It does not shrink: {_one_line(error)}")
     raise LeftOut(reasons[0])
+
+
+def _in_float64(entry):
+    return dataclasses.replace(entry, build=lambda: entry.build().double(), x64=True)
 
 
 def _builder(model_class, config):
