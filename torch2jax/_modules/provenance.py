@@ -60,12 +60,14 @@ class Provenance(torch.overrides.TorchFunctionMode):
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         self._used.clear()
-        torch_private.push_dispatch_mode(torch_private.OperatorMode(self._run))
+        # Torch 2.10 crashes when it pops a mode that nothing else holds.
+        mode = torch_private.OperatorMode(self._run)
+        torch_private.push_dispatch_mode(mode)
         try:
             with self:
                 yield
         finally:
-            torch_private.pop_dispatch_mode()
+            torch_private.remove_dispatch_mode(mode)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _EXPORTS:
