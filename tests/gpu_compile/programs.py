@@ -151,7 +151,7 @@ def test_calls_that_share_captured_state_are_all_kept_in_their_order():
     def second(x):
         return x + counts
 
-    write, read = torch2jax(first), torch2jax(second)
+    write, read = (torch2jax(f, stateful=True, output_shapes=lambda x: x) for f in (first, second))
     compiled = Compiled(lambda x: (write(jnp.sort(x)), read(x), write(x))[1], ROWS).check()
     assert [call.name.split("_")[0] for call in compiled.calls] == ["first", "second", "first"]
 
