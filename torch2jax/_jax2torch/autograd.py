@@ -18,7 +18,6 @@ from torch2jax._errors import BridgeError
 from torch2jax._jax import convert, lowering
 from torch2jax._jax2torch import computations
 from torch2jax._jax2torch.computations import Computation, Residuals, pick
-from torch2jax._jax2torch.copies import contiguous_copy
 
 Tensors = Sequence[torch.Tensor]
 
@@ -37,7 +36,7 @@ def call(computation: Computation, tensors: Tensors, token: torch.Tensor | None 
     if computation.may_record and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         # The backward reads these copies, so the caller may write to the originals. A copy also
         # belongs to the innermost transform, and requires grad only if that differentiates it.
-        tensors = list(map(contiguous_copy, tensors))
+        tensors = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
         varied = tuple(index for index, x in enumerate(tensors) if x.requires_grad)
         if varied and computation.differentiable and all(map(_may_be_recorded, tensors)):
             computation = computation.derive(computations.recording_if_possible, varied)
@@ -133,9 +132,7 @@ def run(
         outputs, kept = computation.jitted(residuals, *arrays)
         # After this call torch may free or overwrite the tensors, and XLA would not wait for that.
         jax.block_until_ready((outputs, kept))
-        # On the CPU, NumPy makes the copy: `copies.py` says why torch should not.
-        via = "dlpack" if any(tensor.is_cuda for tensor in tensors) or not tensors else "cpu"
-        results = [convert.j2t(output, via) for output in outputs]
+        results = [convert.j2t(output) for output in outputs]
     if context.x64:
         return results, kept
     # JAX's default integers become torch's, which `gather` and `cross_entropy` insist on.
