@@ -76,6 +76,12 @@ class Worker {
     return result;
   }
 
+  // This thread is about to wait for XLA. The team that tracing or the user's own torch code has
+  // left on it would slow the worker's, though no call may ever come to this thread.
+  void BeforeWaiting() const {
+    if (CoarseSeconds() < follow_until_ && getpid() == process_) ReleaseOwnTeam();
+  }
+
  private:
   using Clock = std::chrono::steady_clock;
   // How long a program's last timed call took. Above `kShort`, it counts down to the next timing.

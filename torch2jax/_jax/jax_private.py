@@ -18,6 +18,8 @@ from jax.extend import source_info_util
 from jax.extend.core import Effect, Primitive
 from jax.interpreters.partial_eval import JaxprTracer, PartialVal
 
+from torch2jax import _native
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 # Outside all transformations, a call can skip `bind` and go straight to its executable.
@@ -128,6 +130,7 @@ class _ExecuteAndWait(pxla.ExecuteReplicated):
     __slots__ = ()
 
     def __call__(self, *args: Any) -> Any:
+        _native.before_waiting()
         results = jax.block_until_ready(super().__call__(*args))
         for device in () if results else self._local_devices:
             dispatch.runtime_tokens.output_runtime_tokens[device].block_until_ready()
@@ -149,6 +152,7 @@ class _Awaited:
     @staticmethod
     def unflatten(structure: jax.tree_util.PyTreeDef, results: Any) -> Any:
         if results:
+            _native.before_waiting()
             results[0].block_until_ready()  # All results of an executable become ready together.
         return structure.unflatten(results)
 
