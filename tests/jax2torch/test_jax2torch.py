@@ -15,7 +15,8 @@ import pytest
 import torch
 from support import assert_close
 from torch import func
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, functional
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from torch2jax import jax2torch, torch2jax
@@ -112,6 +113,15 @@ def then_backward(transformed):
     return lambda f, x, w: torch.autograd.grad(transformed(f, x, w).sin().sum(), (x, w))
 
 
+def with_writes(f):
+    def written(x, w):
+        x = x.clone()
+        x[1:].mul_(2)
+        return f(x, w).add_(1)
+
+    return written
+
+
 BOTH = (0, 1)
 USES = {
     "call": lambda f, x, w: f(x.detach(), w.detach()),
@@ -125,8 +135,31 @@ USES = {
     "dual": dual,
     "dual over backward": dual_over_backward,
     "backward over dual": backward_over_dual,
-    "functional.hessian": lambda f, *a: torch.autograd.functional.hessian(loss_of(f), a),
-    "functional.jvp": lambda f, *a: torch.autograd.functional.jvp(f, a, a),
+    "functional.hessian": lambda f, *a: functional.hessian(loss_of(f), a),
+    "functional.jvp": lambda f, *a: functional.jvp(f, a, a),
+    "vectorized jacobian": lambda f, *a: functional.jacobian(f, a, vectorize=True),
+    "vectorized forward jacobian": lambda f, x, w: functional.jacobian(
+        f, (rows(x), w), vectorize=True, strategy="forward-mode"
+    ),
+    "vectorized hessian": lambda f, *a: functional.hessian(loss_of(f), a, vectorize=True),
+    "vectorized twice": lambda f, x, w: functional.jacobian(
+        lambda w: functional.jacobian(f, (x, w), create_graph=True, vectorize=True),
+        w,
+        vectorize=True,
+    ),
+    "is_grads_batched": lambda f, *a: torch.autograd.grad(
+        f(*a), a, rows(torch.arange(2.0)), is_grads_batched=True
+    ),
+    "functionalize": lambda f, *a: func.functionalize(with_writes(f))(*a),
+    "functionalize of grad": lambda f, *a: func.functionalize(func.grad(loss_of(f), BOTH))(*a),
+    "grad of functionalize": lambda f, *a: func.grad(loss_of(func.functionalize(f)), BOTH)(*a),
+    "vmap of functionalize": lambda f, x, w: func.vmap(func.functionalize(f), (0, None))(
+        rows(x), w
+    ),
+    "backward of functionalize": then_backward(lambda f, *a: func.functionalize(f)(*a)),
+    "graph of functionalize": lambda f, x, w: make_fx(func.functionalize(with_writes(f)))(
+        x.detach(), w.detach()
+    )(x.detach() / 2, w.detach()),
     "grad": lambda f, *a: func.grad_and_value(loss_of(f), BOTH)(*a),
     "vjp": lambda f, *a: func.vjp(f, *a)[1](torch.ones(2)),
     "jvp": lambda f, *a: func.jvp(f, a, a),
@@ -180,8 +213,21 @@ def test_every_way_to_call_and_differentiate(name):
 def test_gradcheck(x64, dtype):
     f = jax2torch(lambda x, w, r: (IN_JAX(x, w.conj()) * r, jnp.abs(x), r * 1j, jnp.argmax(r)))
     inputs = *leaves(3, (3, 2), dtype=dtype), *leaves(2, dtype=torch.float64)
-    assert torch.autograd.gradcheck(f, inputs, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(f, inputs, check_fwd_over_rev=True, fast_mode=True)
+    options = {"fast_mode": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(
+        f, inputs, check_forward_ad=True, check_batched_forward_grad=True, **options
+    )
+    assert torch.autograd.gradgradcheck(f, inputs, check_fwd_over_rev=True, **options)
+
+
+def test_functionalize_is_left_as_it_was_for_other_functions():
+    class Other(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.sin())
+        setup_context = staticmethod(lambda *_: None)
+
+    assert func.functionalize(jax2torch(jnp.cos))(torch.zeros(())) == 1
+    with pytest.raises(RuntimeError, match="Functionalize rule"):
+        func.functionalize(Other.apply)(torch.zeros(()))
 
 
 @pytest.mark.parametrize("inside", ["forward", "backward", "grad"])
@@ -298,6 +344,43 @@ def test_an_unused_result_adds_no_nan():
         return torch.autograd.grad(f(x)[0], x)
 
     assert_same(use, lambda x: (x.sum(), jnp.sqrt(0 * x)), lambda x: (x.sum(), (0 * x).sqrt()))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, func.vmap])
+@pytest.mark.parametrize("head", [0, 1])
+def test_an_optimizer_leaves_alone_what_the_loss_does_not_use(transform, head):
+    def heads(trunk, first, second, spare):
+        return trunk * first, trunk + second
+
+    def trained(f):
+        weights = leaves(3, 3, 3, 3)
+        optimizer = torch.optim.AdamW(weights, lr=0.1, weight_decay=0.5)
+        for _ in range(2):
+            optimizer.zero_grad()
+            transform(f)(*weights)[head].sum().backward()
+            optimizer.step()
+        return weights, [weight.grad is None for weight in weights]
+
+    found, expected = trained(jax2torch(jax.jit(heads))), trained(heads)
+    assert_close(found[0], expected[0])
+    assert found[1] == expected[1]
+
+
+def test_an_argument_that_only_a_custom_rule_uses_gets_its_gradient():
+    @jax.custom_vjp
+    def with_probe(x, probe):
+        return x
+
+    @jax.custom_jvp
+    def with_slope(x, slope):
+        return x
+
+    with_probe.defvjp(lambda x, probe: (x, None), lambda _, g: (g, 2 * g))
+    with_slope.defjvp(lambda primals, tangents: (primals[0], tangents[0] + 2 * tangents[1]))
+    for fn in with_probe, with_slope:
+        x, probe = leaves(3, 3)
+        jax2torch(fn)(x, probe).sum().backward()
+        assert probe.grad.tolist() == [2, 2, 2]
 
 
 def doubled_until_large(x):
@@ -578,8 +661,6 @@ def test_other_misuses_are_refused():
         jax2torch(jnp.ones(3))
     with pytest.raises(RuntimeError, match="on meta, a device that JAX does not have"):
         decorated(torch.ones(2, device="meta"))
-    with pytest.raises(TypeError, match=r"use torch\.func\.jacrev"):
-        torch.autograd.functional.jacobian(decorated, torch.ones(2), vectorize=True)
 
 
 # Nesting.

@@ -6,7 +6,7 @@ the graph, and `torch.utils.checkpoint` drops and recomputes them.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,8 @@ from torch2jax._errors import BridgeError
 from torch2jax._jax import convert, lowering
 from torch2jax._jax2torch import computations
 from torch2jax._jax2torch.computations import Computation, Residuals, pick
+from torch2jax._torch import patches, torch_private
+from torch2jax._torch.thread_state import Undo, protected
 
 Tensors = Sequence[torch.Tensor]
 
@@ -33,6 +35,8 @@ def refuse_inside_torch2jax(name: str) -> None:
 
 def call(computation: Computation, tensors: Tensors, token: torch.Tensor | None = None) -> Tensors:
     """The computation's outputs, and then its token."""
+    if any(map(torch_private.has_legacy_rows, tensors)):
+        return _call_on_legacy_rows(computation, tensors, token)
     if computation.may_record and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         # The backward reads these copies, so the caller may write to the originals. A copy also
         # belongs to the innermost transform, and requires grad only if that differentiates it.
@@ -40,7 +44,43 @@ def call(computation: Computation, tensors: Tensors, token: torch.Tensor | None 
         varied = tuple(index for index, x in enumerate(tensors) if x.requires_grad)
         if varied and computation.differentiable and all(map(_may_be_recorded, tensors)):
             computation = computation.derive(computations.recording_if_possible, varied)
-    return _JaxFunction.apply(computation, token, *tensors)
+    if not torch_private.is_inside(torch_private.FUNCTIONALIZE):
+        return _JaxFunction.apply(computation, token, *tensors)
+
+    def apply_with_rule(undo: Undo) -> Tensors:
+        _FUNCTIONALIZE_RULE.hold(undo)
+        return _JaxFunction.apply(computation, token, *tensors)
+
+    return protected((), apply_with_rule)
+
+
+def _call_on_legacy_rows(
+    computation: Computation, tensors: Tensors, token: torch.Tensor | None
+) -> Tensors:
+    level, taken = torch_private.take_legacy_rows(tensors)
+    size = next(len(rows) for rows in taken if rows is not None)
+    axes = tuple(None if rows is None else 0 for rows in taken)
+    tensors = [x if rows is None else rows for x, rows in zip(tensors, taken, strict=True)]
+    batched = computation.derive(computations.Batched, size, axes, False)
+    *outputs, new_token = call(batched, tensors, token)
+    return *(torch_private.give_legacy_rows(y, level) for y in outputs), new_token
+
+
+def _on_functionalize(original: Callable[..., Any]) -> Callable[..., Any]:
+    # Torch refuses every `autograd.Function` there, since one might write to its inputs.
+    def rule(level: object, function: type, /, *operands: Any) -> Any:
+        if function is not _JaxFunction:
+            return original(level, function, *operands)
+        return torch_private.beneath_functionalize(
+            level, lambda token, *tensors: call(operands[0], tensors, token), *operands[1:]
+        )
+
+    return rule
+
+
+_FUNCTIONALIZE_RULE = patches.Patch(
+    patches.item(torch_private.FUNCTION_RULES, torch_private.FUNCTIONALIZE, _on_functionalize)
+)
 
 
 def _may_be_recorded(tensor: torch.Tensor) -> bool:
@@ -84,11 +124,16 @@ class _JaxFunction(torch.autograd.Function):
         # The residuals were kept for the innermost transform. An outer one may need others.
         if not (isinstance(forward, computations.Recording) and forward.varied == varied):
             token = None
-        gradients: Tensors = ()
-        if used:
-            pullback = forward.without_recording().derive(computations.Pullback, varied, used)
-            gradients = call(pullback, [*tensors, *pick(cotangents, used)], token)
-        return None, None, *_spread(gradients, varied, len(tensors))
+        if not used:
+            return (None,) * len(ctx.needs_input_grad)
+        forward = forward.without_recording()
+        pullback = forward.derive(computations.Pullback, varied, used)
+        gradients = call(pullback, [*tensors, *pick(cotangents, used)], token)
+        spread = _spread(gradients, varied, len(tensors))
+        # An optimizer skips a weight whose gradient is None. It would decay one that had zeros.
+        for index in forward.ignored_by(used):
+            spread[index] = None
+        return None, None, *spread
 
     @staticmethod
     @torch.compiler.disable
@@ -128,7 +173,7 @@ def run(
     refuse_inside_torch2jax(context.name)
     with context.entered():
         # On a GPU, DLPack makes XLA's stream wait for torch's here, and torch's for XLA's in `j2t`.
-        arrays = [_as_argument(tensor) for tensor in tensors]
+        arrays = [convert.as_argument(tensor) for tensor in tensors]
         outputs, kept = computation.jitted(residuals, *arrays)
         # After this call torch may free or overwrite the tensors, and XLA would not wait for that.
         jax.block_until_ready((outputs, kept))
@@ -137,17 +182,6 @@ def run(
         return results, kept
     # JAX's default integers become torch's, which `gather` and `cross_entropy` insist on.
     return [y.long() if y.dtype == torch.int32 else y for y in results], kept
-
-
-def _as_argument(tensor: torch.Tensor) -> Any:
-    try:
-        tensor.untyped_storage()
-    except RuntimeError as error:
-        raise TypeError(
-            "got a tensor that has no values to give to JAX. In place of vectorize=True or "
-            "is_grads_batched=True, use torch.func.jacrev or torch.func.vmap."
-        ) from error
-    return convert.as_argument(tensor)
 
 
 # `torch.func.linearize` records operators in a graph, and would take the outputs of `run` for

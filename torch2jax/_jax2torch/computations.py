@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import partial_eval
 
 from torch2jax import _dtypes
 from torch2jax._jax2torch import trees
@@ -88,6 +89,10 @@ class Computation:
     def without_recording(self) -> "Computation":
         return self
 
+    def ignored_by(self, used: Indices) -> Indices:
+        """The inputs that the outputs `used` are known not to be computed from."""
+        return ()
+
     @functools.cached_property
     def differentiable(self) -> Indices:
         """The outputs that have a derivative."""
@@ -121,7 +126,16 @@ class UserFunction(Computation):
         super().__init__(context, inputs, ())
         self._fn, self._call = fn, call
         with context.entered():
-            self.outputs = tuple(self.jitted.eval_shape(None, *inputs)[0])
+            traced = self.jitted.trace(None, *inputs)
+        self.outputs, self._jaxpr = tuple(traced.out_info[0]), traced.jaxpr.jaxpr
+        self._ignored: dict[Indices, Indices] = {}
+
+    def ignored_by(self, used: Indices) -> Indices:
+        if used not in self._ignored:
+            is_used = [index in used for index in range(len(self.outputs))]
+            _, is_read = partial_eval.dce_jaxpr(self._jaxpr, is_used)
+            self._ignored[used] = tuple(index for index, read in enumerate(is_read) if not read)
+        return self._ignored[used]
 
     def trace(self, residuals: Residuals | None, *arrays: jax.Array) -> Outcome:
         args, kwargs = self._call.fill(arrays)
@@ -228,6 +242,9 @@ class Batched(Computation):
     def without_recording(self) -> Computation:
         inner = self._inner.without_recording()
         return inner.derive(Batched, self._size, self._axes, self._maps_residuals)
+
+    def ignored_by(self, used: Indices) -> Indices:
+        return self._inner.ignored_by(used)
 
     def trace(self, residuals: Residuals | None, *arrays: jax.Array) -> Outcome:
         residual_axes = None

@@ -9,6 +9,7 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from operator import getitem, setitem
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -32,6 +33,11 @@ class Change(NamedTuple):
 
 def attribute(owner: object, name: str, replace: Callable[[Any], object]) -> Change:
     read, write = (functools.partial(access, owner, name) for access in (getattr, setattr))
+    return Change(read, write, replace)
+
+
+def item(table: dict[Any, Any], key: object, replace: Callable[[Any], object]) -> Change:
+    read, write = (functools.partial(access, table, key) for access in (getitem, setitem))
     return Change(read, write, replace)
 
 

@@ -256,7 +256,7 @@ class Draws:
         """The operator's result, or `NotImplemented` to let it run."""
         # Inside a `torch.vmap`, a call without a derivative has the contiguous mask too.
         masked = _thread.dropout_input if call.name == "bernoulli" else None
-        if masked is not None and not (self.rows or torch_private.is_inside_vmap()):
+        if masked is not None and not (self.rows or torch_private.is_inside(torch_private.VMAP)):
             return torch.empty_like(masked).bernoulli_(call.arguments["p"])
         if not (call.composite or self.rows):
             result = self._draw_by_counter(call)
@@ -270,7 +270,7 @@ class Draws:
 
     def _draw_by_counter(self, call: RandomCall) -> torch.Tensor | None:
         # In a `torch.vmap` of the user's own, torch's rules decide which rows share a draw.
-        if self.stream is None or torch_private.is_inside_vmap():
+        if self.stream is None or torch_private.is_inside(torch_private.VMAP):
             return None
         first = next((x for x in call.arguments.values() if isinstance(x, torch.Tensor)), None)
         if first is None or not self.is_on_cpu(first):
@@ -347,7 +347,7 @@ def with_plain_layout(dropout: Callable[..., T]) -> Callable[..., T]:
 
     def run(tensor: torch.Tensor, *args: object, **kwargs: object) -> T:
         # Under `torch.vmap` it is that copy on either side, and its rules must make the mask.
-        _thread.dropout_input = None if torch_private.is_inside_vmap() else tensor
+        _thread.dropout_input = None if torch_private.is_inside(torch_private.VMAP) else tensor
         try:
             return dropout(tensor, *args, **kwargs)
         finally:

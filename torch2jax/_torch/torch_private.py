@@ -765,12 +765,45 @@ plain_draws = functools.partial(
     ),
 )
 transform_depth: Callable[[], int] = STACKS[0][0]
+VMAP, FUNCTIONALIZE = attrgetter("Vmap", "Functionalize")(_C._functorch.TransformType)
+# What `autograd.Function.apply` does under each transform. For `functionalize` it raises.
+FUNCTION_RULES: dict[object, Any] = torch.autograd.function.custom_function_call.functorch_table
 
 
-def is_inside_vmap() -> bool:
-    """Vmap's own dispatch key is on only while its level handles an operator, and not before."""
-    levels = _C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == _C._functorch.TransformType.Vmap for level in levels)
+def is_inside(transform: object) -> bool:
+    """A transform's dispatch key is on only while its level handles an operator, and not before."""
+    return any(level.key() == transform for level in _C._functorch.get_interpreter_stack() or ())
+
+
+def beneath_functionalize(level: Any, pure: Callable[..., Any], *operands: Any) -> Any:
+    """What a rule of `FUNCTION_RULES` would do for a function that writes to no operand."""
+    from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
+
+    api = FunctorchFunctionalizeAPI(level)
+    plain = api.unwrap_tensors(operands)
+    with api.redispatch_to_next():
+        results = pure(*plain)
+    return api.wrap_tensors(results)
+
+
+# `vectorize=True` and `is_grads_batched=True` use a vmap that is older than `torch.func`, and that
+# asks no `autograd.Function` for its rule.
+has_legacy_rows: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+_LEGACY_LEVELS = 64
+
+
+def take_legacy_rows(tensors: Sequence[torch.Tensor]) -> tuple[int, list[torch.Tensor | None]]:
+    """The innermost level of that vmap, and with its rows on axis 0, each tensor that has them."""
+    for level in reversed(range(_LEGACY_LEVELS)):
+        # Torch does not tell a tensor's levels. One that lacks this level is expanded to no rows.
+        taken = [torch._remove_batch_dim(tensor, level, 0, 0) for tensor in tensors]
+        if any(map(len, taken)):
+            return level, [rows if len(rows) else None for rows in taken]
+    raise ValueError("vectorize=True and is_grads_batched=True need at least one row.")
+
+
+def give_legacy_rows(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
 
 
 # The derivative of a draw from a gamma distribution with respect to its concentration.
