@@ -89,8 +89,8 @@ $(SCRATCH)/torch2.10/bin/python: CONDA := python=3.12 pytorch-cpu=2.10
 $(SCRATCH)/torch2.16/bin/python: CONDA := python=3.13
 matrix-torch2.10: PINS := "torch==2.10.*" jax==0.12.1 jaxlib==0.12.1
 matrix-torch2.16: PINS := "torch==2.16.*" jax==0.12.2 jaxlib==0.12.2
-# Flax 0.12.12 does not import beside jax 0.12.2.
-matrix-torch2.16: UNUSABLE := flax
+# Flax 0.12.12 does not import beside jax 0.12.2, nor do MONAI and PyPose without TorchScript.
+matrix-torch2.16: UNUSABLE := flax monai pypose
 
 matrix-torch2.10: $(SCRATCH)/torch2.10/.wheel
 matrix-torch2.16: $(SCRATCH)/torch2.16/.wheel

@@ -47,7 +47,7 @@ def _loss(layers: list[dict[str, jax.Array]], x: jax.Array) -> jax.Array:
     return jnp.mean(x**2)
 
 
-def training_step(width: int = 512, depth: int = 4, rows: int = 2048) -> Work:
+def training_step(width: int = 1024, depth: int = 4, rows: int = 1024) -> Work:
     x = normal(rows, width)
     layers = [
         {"b": jnp.zeros(width), "w": normal(width, width, seed=seed) / width**0.5}

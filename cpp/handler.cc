@@ -200,6 +200,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("refuse_calls", [] { Admission::closed_by = PyThread_get_thread_ident(); });
   module.def("seconds_idle", Admission::SecondsIdle);
   module.def("before_waiting", [] { worker->BeforeWaiting(); });
+  module.def("give_way_to_xla", [] { worker->GiveWayToXla(); });
   module.def("calls_ended", [] { return Admission::ended.load(); });
   module.def("stop_calls", [] {
     for (const auto thread : Presence::threads) PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);

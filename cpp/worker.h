@@ -82,6 +82,11 @@ class Worker {
     if (CoarseSeconds() < follow_until_ && getpid() == process_) ReleaseOwnTeam();
   }
 
+  // XLA is about to want every core for long, and this thread's idle team would spin on them.
+  void GiveWayToXla() const {
+    if (getpid() == process_) openmp_.ReleaseTeam();
+  }
+
  private:
   using Clock = std::chrono::steady_clock;
   // How long a program's last timed call took. Above `kShort`, it counts down to the next timing.

@@ -366,6 +366,21 @@ def test_an_optimizer_leaves_alone_what_the_loss_does_not_use(transform, head):
     assert found[1] == expected[1]
 
 
+def test_each_gradient_has_memory_of_its_own(jit):
+    """JAX has one array for both, and it is the cotangent, or a constant that it captures."""
+    constant = jnp.full(64, 3.0)
+    fixed = jax.custom_vjp(lambda x, y: x + y)
+    fixed.defvjp(lambda x, y: (x + y, None), lambda _, g: (constant, constant))
+    for fn, slope in (jnp.add, 1), (fixed, 3):
+        wrapped, inputs, cotangent = jax2torch(fn), leaves(64, 64), torch.ones(64)
+        for _ in range(3):
+            with jax.disable_jit(jit is not jax.jit):
+                first, second = torch.autograd.grad(wrapped(*inputs), inputs, cotangent)
+            assert (first == slope).all()
+            first.zero_()
+            assert (second == slope).all() and cotangent.all() and constant.all()
+
+
 def test_an_argument_that_only_a_custom_rule_uses_gets_its_gradient():
     @jax.custom_vjp
     def with_probe(x, probe):

@@ -6,6 +6,7 @@ the graph, and `torch.utils.checkpoint` drops and recomputes them.
 """
 
 import inspect
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from torch2jax import _native
 from torch2jax._errors import BridgeError
 from torch2jax._jax import convert, lowering
 from torch2jax._jax2torch import computations
@@ -22,6 +24,9 @@ from torch2jax._torch import patches, torch_private
 from torch2jax._torch.thread_state import Undo, protected
 
 Tensors = Sequence[torch.Tensor]
+
+# A run this long loses more to torch's spinning threads than it takes to start them anew.
+_LONG_RUN_SECONDS = 0.005
 
 
 def refuse_inside_torch2jax(name: str) -> None:
@@ -171,13 +176,21 @@ def run(
     """JAX reads the tensors where they are, and has finished with them when this returns."""
     context = computation.context
     refuse_inside_torch2jax(context.name)
+    on_cpu = context.device.platform == "cpu"
+    # An executable gives each output new memory, which torch can take over. A result is copied all
+    # the same, so that it can be resized. A GPU would reuse the memory before torch had read it.
+    takes_over = computation.is_gradient and on_cpu and not jax.config.jax_disable_jit
     with context.entered():
         # On a GPU, DLPack makes XLA's stream wait for torch's here, and torch's for XLA's in `j2t`.
         arrays = [convert.as_argument(tensor) for tensor in tensors]
+        if computation.last_seconds > _LONG_RUN_SECONDS and on_cpu:
+            _native.give_way_to_xla()
+        start = time.perf_counter()
         outputs, kept = computation.jitted(residuals, *arrays)
         # After this call torch may free or overwrite the tensors, and XLA would not wait for that.
         jax.block_until_ready((outputs, kept))
-        results = [convert.j2t(output) for output in outputs]
+        computation.last_seconds = time.perf_counter() - start
+        results = [convert.j2t(output, copy=not takes_over) for output in outputs]
     if context.x64:
         return results, kept
     # JAX's default integers become torch's, which `gather` and `cross_entropy` insist on.

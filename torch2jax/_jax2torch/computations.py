@@ -68,6 +68,8 @@ class Computation:
     # Whether a call that requires grad should keep residuals. A derivative keeps none, because
     # `torch.func.grad` asks for the graph of every backward, though few are differentiated again.
     may_record = False
+    is_gradient = False
+    last_seconds = 0.0  # How long its last run took.
 
     def __init__(self, context: Context, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self.context, self.inputs, self.outputs = context, tuple(inputs), tuple(outputs)
@@ -194,6 +196,8 @@ class Pullback(Computation):
 
     For complex numbers, torch's cotangents and gradients are the conjugates of JAX's.
     """
+
+    is_gradient = True
 
     def __init__(self, inner: Computation, varied: Indices, used: Indices) -> None:
         inputs = *inner.inputs, *pick(inner.outputs, used)
