@@ -16,7 +16,7 @@ import torch
 from support import assert_close, normal, tensor
 from torch import nn
 
-from torch2jax import check, set_tape_limit, torch2jax, wrap_module
+from torch2jax import FallbackWarning, check, set_tape_limit, torch2jax, wrap_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch2jax.FallbackWarning")
 
@@ -245,11 +245,29 @@ def from_a_queue():
     return lambda x: x * items.get_nowait()
 
 
+def in_a_default():
+    def f(x, calls=[0]):  # noqa: B006
+        calls[0] += 1
+        return x * (calls[0] > 3)
+
+    return f
+
+
+def in_a_keyword_default():
+    def f(x, *, seen=[]):  # noqa: B006
+        seen.append(x.detach())
+        return x * (len(seen) > 3)
+
+    return f
+
+
 # Each makes a function that keeps state, and says what the error names.
 KINDS = {
     "global": (in_a_global, "COUNT"),
     "cell": (in_a_cell, "count"),
     "class": (in_a_class, "count"),
+    "default": (in_a_default, "calls"),
+    "keyword default": (in_a_keyword_default, "seen"),
     "warm-up": (warm_up, "held.step"),
     "dict": (in_a_dict, r"table\['step'\]"),
     "previous input": (previous_input, "held.previous"),
@@ -558,6 +576,57 @@ def test_records_logs_caches_and_timers_are_no_state(mode):
 
     reference = lambda x: jnp.log(jnp.abs(x) + 1) * jnp.arange(3) * 2
     mode.assert_matches(mode.wrap(f, X), reference, X)
+
+
+def test_a_count_a_log_and_a_cache_in_default_arguments_are_no_state(mode):
+    def f(x, calls=[0], log=[], *, tables={}):  # noqa: B006
+        calls[0] += 1
+        log.append(x.detach().sum().item())
+        if len(x) not in tables:
+            tables[len(x)] = torch.arange(len(x))
+        return x * tables[len(x)]
+
+    mode.assert_matches(mode.wrap(f, X), lambda x: x * jnp.arange(3), X)
+
+
+class Assigning(nn.Module):
+    def __init__(self, rule, start):
+        super().__init__()
+        self.rule = rule
+        self.register_buffer("held", start)
+
+    def forward(self, x):
+        self.held = self.rule(self.held, x.detach())
+        return x * self.held
+
+
+ASSIGNMENTS = {
+    "first input": (lambda held, x: x.clone() if held is None else held, None),
+    "total": (torch.add, torch.zeros(())),
+    "peak": (torch.maximum, torch.zeros(())),
+}
+
+
+@pytest.mark.parametrize("name", ASSIGNMENTS)
+@pytest.mark.parametrize("declared", [None, X[0]], ids=["traced", "declared"])
+def test_under_vmap_a_module_that_reads_what_it_has_assigned_gets_rows_in_turn(name, declared, jit):
+    net, twin = (Assigning(*ASSIGNMENTS[name]) for _ in range(2))
+    f = jit(jax.vmap(torch2jax(lambda x: net(x), output_shapes=declared)))
+    with pytest.warns(FallbackWarning, match="loops over its rows"):
+        for xs in (X, X[::-1] / 2, 3 * X):
+            assert_close(f(xs), torch.stack([*map(twin, tensor(xs))]))
+            assert_close(net.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("declared", [None, X[0]], ids=["traced", "declared"])
+def test_under_vmap_a_module_that_only_stores_a_tensor_is_called_once(declared, jit):
+    ranks = []
+    net = Assigning(lambda _, x: ranks.append(torch.func.debug_unwrap(x).ndim) or 2 * x, None)
+    f = jit(jax.vmap(torch2jax(lambda x: net(x), output_shapes=declared)))
+    for _ in range(3):
+        ranks.clear()
+        assert_close(f(X), 2 * X**2)
+    assert ranks == [1]
 
 
 class Normalizer(nn.Module):

@@ -83,6 +83,10 @@ class UserCode(Program):
                 "gives another result on each call, as a generator that is seeded from entropy "
                 "does, which would give all rows one draw"
             )
+        if run.vmapped and use.reads_earlier_inputs:
+            raise StrategyCannotWork(
+                "leaves a tensor in a module that it captures, and reads that in its next call"
+            )
         if use.places.has_hooks and attempt.plan.first_run and observed.writes is None:
             # If this attempt is taken back, the hooks must go with the flag that notes them.
             watched = self._new_watch(observed)

@@ -179,7 +179,8 @@ def run(
     on_cpu = context.device.platform == "cpu"
     # An executable gives each output new memory, which torch can take over. A result is copied all
     # the same, so that it can be resized. A GPU would reuse the memory before torch had read it.
-    takes_over = computation.is_gradient and on_cpu and not jax.config.jax_disable_jit
+    is_compiled = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    takes_over = computation.is_gradient and on_cpu and is_compiled
     with context.entered():
         # On a GPU, DLPack makes XLA's stream wait for torch's here, and torch's for XLA's in `j2t`.
         arrays = [convert.as_argument(tensor) for tensor in tensors]

@@ -13,7 +13,7 @@ from torch2jax._objects.write_log import Places
 from torch2jax._objects.write_recorder import WriteRecorder
 from torch2jax._torch import torch_private
 from torch2jax._torch.dataflow import storage_key
-from torch2jax._torch.tensors import has_memory
+from torch2jax._torch.tensors import has_memory, is_batched
 
 T = TypeVar("T")
 
@@ -42,6 +42,7 @@ class CapturedUse:
     builds_on_writes: bool = False  # Whether a second call changes its `places` again.
     updates_tensors: bool = False  # Whether it then changes tensors, and not only counts or times.
     reads_own_writes: bool = False  # Whether it then gives another result.
+    reads_earlier_inputs: bool = False  # Whether it then reads what the first made of its inputs.
 
     def version(self) -> int:
         """It rises when anyone writes to a tensor that the function reads."""
@@ -98,6 +99,8 @@ class WatchedRun:
         if self.snapshot.names_entropy():  # It may differ from call to call, with or without state.
             return True
         if self.flow.leftovers_read or self.updated_tensors(from_inputs=False):
+            return True
+        if any(map(is_batched, self.log.assigned_from_inputs())):  # The next row might read that.
             return True
         modules = [
             w.module for w in self.log.writes.values() if w.is_own_state and w.module is not None

@@ -222,7 +222,9 @@ class Examination:
 
     def _with_module_state(self, use: CapturedUse) -> CapturedUse:
         """Tell a module's state from its records, by a run that starts where another has ended."""
-        before, after = self._run(), self._run()
+        before = self._run()
+        left = before.watched.log.assigned_from_inputs()
+        after = self._run()
         reads_own_writes = use.is_repeatable and _differ(before.leaves, after.leaves)
         changed = after.changed_values
         has_tensors = any(isinstance(value, torch.Tensor | tuple) for value in changed)
@@ -231,6 +233,9 @@ class Examination:
             builds_on_writes=bool(changed),
             updates_tensors=has_tensors,
             reads_own_writes=reads_own_writes,
+            reads_earlier_inputs=not after.watched.flow.read_first.isdisjoint(
+                map(storage_key, left)
+            ),
         )
 
     def _refuse_tensors(self, tensors: Tensors, finding: str) -> None:

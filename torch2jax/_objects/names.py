@@ -29,9 +29,13 @@ class Names(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def names_in(code: types.CodeType) -> Names:
+def names_in(code: types.CodeType, parameters: frozenset[str] = frozenset()) -> Names:
+    """Of its local variables, only these `parameters` count."""
     steps = list(dis.get_instructions(code))
     named = [step for step in steps if step.opcode in dis.hasname or "_DEREF" in step.opname]
+    for step in filter(lambda step: "LOAD_FAST" in step.opname, steps if parameters else ()):
+        loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Two, in 3.13.
+        named += [step._replace(argval=name) for name in loaded if name in parameters]
     attributes = {s.argval for s in named if s.opname.endswith(("_ATTR", "_METHOD", "_FROM"))}
     variables = {step.argval for step in named if step.opname.endswith(("_GLOBAL", "_NAME"))}
 

@@ -11,6 +11,7 @@ import types
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from torch2jax._objects import kinds
@@ -53,7 +54,8 @@ class Reach:
         self.read = set(self.named)
         self.written: set[str] = set()
         self.counted: set[str] = set()
-        self.cell_names: dict[int, str] = {}  # For the id of a closure's cell, its variable.
+        # For the id of a closure's cell, or of a default argument that can change: its variable.
+        self.variables: dict[int, str] = {}
         self._whole, self._for_reading = whole, for_reading
         self._strings: set[str] = set()
         self._affixes: tuple[str, ...] = ()  # The constant parts of names such as f"layer{i}".
@@ -80,7 +82,7 @@ class Reach:
         """Whether the entry is a collection that the code adds to and never reads, as a log is."""
         if type(parts[0]) not in _COLLECTIONS:
             return False
-        name = self.cell_names.get(id(holder)) or name.removeprefix(kinds.GLOBAL)
+        name = self.variables.get(id(holder)) or name.removeprefix(kinds.GLOBAL)
         return name in self.written and name not in self.read
 
     def _is_named(self, name: str) -> bool:
@@ -142,9 +144,12 @@ class Reach:
     def _meet_function(self, function: types.FunctionType, library_depth: int) -> None:
         code, space = function.__code__, function.__globals__
         module = str(space.get("__name__"))
-        is_own, names = not kinds.is_installed(module), names_in(code)
+        is_own = not kinds.is_installed(module)
+        defaults = _changeable_defaults(function) if is_own else {}
+        names = names_in(code, frozenset(defaults.values()))
         cells = function.__closure__ or ()
-        self.cell_names.update(zip(map(id, cells), code.co_freevars, strict=True))
+        self.variables.update(zip(map(id, cells), code.co_freevars, strict=True))
+        self.variables.update(defaults)
         self._learn(names, is_own)
 
         # A helper that is given `self` reads attributes too, and a decorator hides its function.
@@ -178,6 +183,15 @@ class Reach:
                 _ALL_BY_FUNCTION.isdisjoint(names.globals)
                 and _ALL_BY_ATTRIBUTE.isdisjoint(names.attributes)
             )
+
+
+def _changeable_defaults(function: types.FunctionType) -> dict[int, str]:
+    """As in `def f(x, seen=[])`: for the id of each such default, the name of its parameter."""
+    code = function.__code__
+    names, values = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+    pairs = *zip(names[::-1], values[::-1], strict=False), *(function.__kwdefaults__ or {}).items()
+    changeable = list | dict | set | collections.deque | np.ndarray
+    return {id(value): name for name, value in pairs if kinds.is_a(value, changeable)}
 
 
 def _is_special(name: str) -> bool:

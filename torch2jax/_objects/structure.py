@@ -264,16 +264,16 @@ class Structure:
             if found_in not in self._places:
                 self._places[found_in] = {id(p): i for i, p in reversed([*enumerate(parts)])}
             steps.append(step(holder.value, name, parts, self._places[found_in][identity]))
-            if self.reach and identity in self.reach.cell_names:
-                steps[-1] = f".{self.reach.cell_names[identity]}"
+            if self.reach and identity in self.reach.variables:
+                steps[-1] = f".{self.reach.variables[identity]}"
             identity = found_in[0]
         return "".join(reversed(steps))
 
     def nearest_name(self, identity: int) -> str:
         """The attribute or the variable that holds an object, or holds the collection with it."""
         while True:
-            if self.reach and identity in self.reach.cell_names:
-                return self.reach.cell_names[identity]
+            if self.reach and identity in self.reach.variables:
+                return self.reach.variables[identity]
             if (found_in := self._found_in[identity]) is None:
                 return ""
             identity, name = found_in

@@ -265,6 +265,11 @@ class WriteLog:
             pairs = [write.values() for write in self._chosen()]
             return [new for old, new in pairs if is_another(old, new)]
 
+    def assigned_from_inputs(self) -> list[torch.Tensor]:
+        """The tensors, computed from the inputs, that the run has left in modules' attributes."""
+        writes = [w for w in self.writes.values() if isinstance(w, Assignment) and w.is_from_inputs]
+        return [tensor for write in writes for tensor in tensors_in(write.values()[1])]
+
     def with_gradients(self) -> dict[Hashable, list[torch.Tensor]]:
         """For each place, the tensors there that are part of a graph."""
         found: dict[Hashable, list[torch.Tensor]] = {}
