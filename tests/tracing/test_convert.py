@@ -70,3 +70,34 @@ def test_a_tracer_is_refused(convert):
 def test_t2j_of_anything_else_names_what_takes_it(value, remedy):
     with pytest.raises(TypeError, match=remedy):
         t2j(value)
+
+
+TORCH_TRANSFORMS = [torch.func.grad, torch.vmap, torch.func.functionalize]
+
+
+@pytest.mark.parametrize("transform", TORCH_TRANSFORMS)
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda c: j2t(c.tolist() * np.ones(3, np.float32)),
+        lambda c: j2t(t2j(c), "host"),
+        lambda c: j2t(t2j(c, copy=False)),
+    ],
+    ids=["numpy", "host", "shared"],
+)
+def test_a_constant_is_converted_inside_a_transform_of_torch(transform, convert):
+    constant, x = torch.tensor([11.0, 13.0, 17.0]), torch.arange(1.0, 4.0)
+    found = transform(lambda x: (x * convert(constant)).sum())(x)
+    assert torch.equal(found, transform(lambda x: (x * constant).sum())(x))
+
+
+@pytest.mark.parametrize("transform", TORCH_TRANSFORMS)
+def test_a_tensor_that_a_transform_holds_is_refused(transform):
+    with pytest.raises(RuntimeError, match="jax2torch"):
+        transform(t2j)(torch.ones(3))
+
+
+def test_a_tensor_that_outlived_its_transform_is_converted():
+    kept = []
+    torch.func.grad(lambda x: kept.append(x * 2) or x.sum())(torch.ones(3))
+    assert t2j(kept[0]).tolist() == [2, 2, 2]

@@ -12,7 +12,7 @@ from torch2jax import _dtypes
 from torch2jax._calling import containers
 from torch2jax._errors import BridgeError
 from torch2jax._jax import jax_private, lowering
-from torch2jax._torch import thread_state
+from torch2jax._torch import thread_state, torch_private
 from torch2jax._torch.devices import Cuda
 
 _ROUTES = ("dlpack", "cpu", "host")
@@ -108,8 +108,13 @@ def t2j(x: torch.Tensor, via: str = "dlpack", *, copy: bool = True) -> jax.Array
     _check(x, via, "t2j")
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"t2j takes a tensor, not {type(x).__name__}. {_instead_of_t2j(x)}")
-    dense = _dense(x, "the tensor", copy and not x.is_cuda)
-    with jax.ensure_compile_time_eval():
+    if torch_private.is_wrapped(x) and torch_private.transform_depth():
+        raise RuntimeError(
+            "t2j needs a plain tensor, but got one that a transform of torch.func holds. There, "
+            "wrap the JAX code with jax2torch instead of converting its arguments."
+        )
+    with jax.ensure_compile_time_eval(), torch_private.outside_transforms():
+        dense = _dense(x, "the tensor", copy and not x.is_cuda)
         if dense.is_cuda and via == "dlpack" and dense.numel():
             with torch.cuda.device(dense.device):
                 view = jax.dlpack.from_dlpack(dense)
@@ -156,7 +161,7 @@ def j2t(x: jax.Array | np.ndarray, via: str = "dlpack", *, copy: bool = True) ->
     _check(x, via, "j2t")
     if not isinstance(x, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"j2t takes an array, not {type(x).__name__}. For a pytree use tree_j2t.")
-    dtype = _dtypes.to_torch(x.dtype, "the array")
+    _dtypes.to_torch(x.dtype, "the array")  # DLPack's own refusal does not name the dtype.
     device = torch.device("cpu")
     if isinstance(x, jax.Array):
         if lowering.inside_call():
@@ -170,9 +175,15 @@ def j2t(x: jax.Array | np.ndarray, via: str = "dlpack", *, copy: bool = True) ->
                 torch.cuda.current_stream(copied.device).synchronize()
             return copied
         device = torch_device(x.addressable_shards[0].device)
-    tensor = torch.empty(x.shape, dtype=dtype, device="cpu")
-    _as_numpy(tensor)[...] = np.asarray(x)
-    return tensor.to(device)
+    with torch_private.outside_transforms():  # A transform's new tensor has no memory to fill.
+        return copy_to_host(x).to(device)
+
+
+def copy_to_host(array: jax.Array | np.ndarray) -> torch.Tensor:
+    dtype = _dtypes.to_torch(array.dtype, "the array")
+    tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
+    _as_numpy(tensor)[...] = np.asarray(array)
+    return tensor
 
 
 def _wait_inside_call(array: jax.Array) -> None:

@@ -88,6 +88,7 @@ default_autograd_state: Callable[[], contextlib.AbstractContextManager[object]] 
 unwrap_level: Callable[[torch.Tensor, int], torch.Tensor] = _C._functorch._unwrap_for_grad
 # Under a transform even a new tensor is wrapped, and then has no memory to read or keep.
 outside_transforms = _C._DisableFuncTorch
+is_wrapped: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 # Python's own warning filters are process-wide, and not safe to change while threads run.
 # A torch without this name only warns more.
 warn_of_slow_vmap = getattr(_C._functorch, "_set_vmap_fallback_warning_enabled", lambda on: None)
@@ -627,7 +628,7 @@ def _refuse_assignment(*tensors: torch.Tensor) -> None:
     """Torch would copy a wrapper's dispatch keys to a plain tensor, and crash on its next use."""
     # Inside `outside_transforms` the stack is as deep as before, but no operator enters it.
     is_transformed = transform_depth() and not _C._dispatch_tls_is_dispatch_key_excluded(_FUNCTORCH)
-    if is_transformed or any(map(_C._functorch.is_functorch_wrapped_tensor, tensors)):
+    if is_transformed or any(map(is_wrapped, tensors)):
         raise StrategyCannotWork(
             "assigns a tensor's .data, which no functorch transform can follow"
         )
