@@ -366,13 +366,14 @@ def test_an_optimizer_leaves_alone_what_the_loss_does_not_use(transform, head):
     assert found[1] == expected[1]
 
 
-def test_each_gradient_has_memory_of_its_own(jit):
+@pytest.mark.parametrize("size", [64, 2**16])
+def test_each_gradient_has_memory_of_its_own(jit, size):
     """JAX has one array for both, and it is the cotangent, or a constant that it captures."""
-    constant = jnp.full(64, 3.0)
+    constant = jnp.full(size, 3.0)
     fixed = jax.custom_vjp(lambda x, y: x + y)
     fixed.defvjp(lambda x, y: (x + y, None), lambda _, g: (constant, constant))
     for fn, slope in (jnp.add, 1), (fixed, 3):
-        wrapped, inputs, cotangent = jax2torch(fn), leaves(64, 64), torch.ones(64)
+        wrapped, inputs, cotangent = jax2torch(fn), leaves(size, size), torch.ones(size)
         for _ in range(3):
             with jax.disable_jit(jit is not jax.jit):
                 first, second = torch.autograd.grad(wrapped(*inputs), inputs, cotangent)
@@ -504,10 +505,11 @@ VIEWS = {
 }
 
 
+@pytest.mark.parametrize("rows", [4, 2**14])
 @pytest.mark.parametrize("name", VIEWS)
-def test_any_strides_and_dtypes_cross(name):
+def test_any_strides_and_dtypes_cross(name, rows):
     def use(f, *_):
-        (x,) = leaves((4, 6))
+        (x,) = leaves((rows, 6))
         y = f(VIEWS[name](x))
         return y, f(VIEWS[name](x.detach())), torch.autograd.grad(y.sum().real, x)
 
@@ -562,8 +564,9 @@ def test_a_write_before_the_backward_changes_no_gradient(fn, size):
 
 @pytest.mark.parametrize("jit", [True, False])
 @pytest.mark.parametrize("requires_grad", [True, False])
-def test_a_result_shares_memory_with_nothing(requires_grad, jit):
-    constant, x = jnp.ones(64), torch.ones(64, requires_grad=requires_grad)
+@pytest.mark.parametrize("size", [64, 2**16])
+def test_a_result_shares_memory_with_nothing(requires_grad, jit, size):
+    constant, x = jnp.ones(size), torch.ones(size, requires_grad=requires_grad)
     with jax.disable_jit(not jit):
         results = jax2torch(lambda x: (x, x, constant, *[jnp.exp(x - 1)] * 2))(x)
     for index, y in enumerate(results):

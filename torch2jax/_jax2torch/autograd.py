@@ -27,6 +27,8 @@ Tensors = Sequence[torch.Tensor]
 
 # A run this long loses more to torch's spinning threads than it takes to start them anew.
 _LONG_RUN_SECONDS = 0.005
+# Fewer elements than this are copied in less time than JAX takes to export them by DLPack.
+_SMALL_SIZE = 1 << 14
 
 
 def refuse_inside_torch2jax(name: str) -> None:
@@ -191,7 +193,12 @@ def run(
         # After this call torch may free or overwrite the tensors, and XLA would not wait for that.
         jax.block_until_ready((outputs, kept))
         computation.last_seconds = time.perf_counter() - start
-        results = [convert.j2t(output, copy=not takes_over) for output in outputs]
+        results = [
+            convert.copy_to_host(y)
+            if on_cpu and y.size < _SMALL_SIZE
+            else convert.j2t(y, copy=not takes_over)
+            for y in outputs
+        ]
     if context.x64:
         return results, kept
     # JAX's default integers become torch's, which `gather` and `cross_entropy` insist on.
