@@ -60,6 +60,14 @@ def test_t2j_stays_on_the_gpu_and_shares_only_if_asked_to(gpu, copy):
     assert (array.unsafe_buffer_pointer() != source.data_ptr()) == copy
 
 
+def test_t2j_lends_nothing_of_a_tensor_that_a_transform_holds(gpu):
+    source = torch.arange(64.0)
+    gpu.cuda.allocate(source)
+    with converting(gpu) as seen, pytest.raises(RuntimeError, match="needs a plain tensor"):
+        torch.func.vmap(t2j)(source)
+    assert not seen.devices
+
+
 def test_t2j_by_way_of_the_host_waits_for_the_gpu(gpu):
     source = torch.arange(64.0)
     gpu.cuda.allocate(source)

@@ -13,7 +13,7 @@ from rehearsal.machine import Stream
 from rehearsal.test_converters import converting
 from torch2jax import jax2torch
 from torch2jax._jax import convert
-from torch2jax._jax2torch import autograd
+from torch2jax._jax2torch import autograd, computations
 
 
 @contextlib.contextmanager
@@ -37,6 +37,7 @@ def jax_on_a_stream(gpu):
     with converting(gpu) as seen, pytest.MonkeyPatch.context() as patch:
         for module in (convert, autograd):
             patch.setattr(module, "jax", simulated)
+        patch.setattr(computations.Context, "on_cpu", False)
         yield types.SimpleNamespace(stream=xla, lent=lent, results=seen.memory)
 
 

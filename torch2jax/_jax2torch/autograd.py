@@ -178,15 +178,14 @@ def run(
     """JAX reads the tensors where they are, and has finished with them when this returns."""
     context = computation.context
     refuse_inside_torch2jax(context.name)
-    on_cpu = context.device.platform == "cpu"
     # An executable gives each output new memory, which torch can take over. A result is copied all
     # the same, so that it can be resized. A GPU would reuse the memory before torch had read it.
     is_compiled = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
-    takes_over = computation.is_gradient and on_cpu and is_compiled
+    takes_over = computation.is_gradient and context.on_cpu and is_compiled
     with context.entered():
         # On a GPU, DLPack makes XLA's stream wait for torch's here, and torch's for XLA's in `j2t`.
         arrays = [convert.as_argument(tensor) for tensor in tensors]
-        if computation.last_seconds > _LONG_RUN_SECONDS and on_cpu:
+        if computation.last_seconds > _LONG_RUN_SECONDS and context.on_cpu:
             _native.give_way_to_xla()
         start = time.perf_counter()
         outputs, kept = computation.jitted(residuals, *arrays)
@@ -195,7 +194,7 @@ def run(
         computation.last_seconds = time.perf_counter() - start
         results = [
             convert.copy_to_host(y)
-            if on_cpu and y.size < _SMALL_SIZE
+            if context.on_cpu and y.size < _SMALL_SIZE
             else convert.j2t(y, copy=not takes_over)
             for y in outputs
         ]

@@ -29,6 +29,10 @@ class Context(NamedTuple):
     device: Any
     x64: bool
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.platform == "cpu"
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """JAX has these settings inside, and an error gets the function's name."""
