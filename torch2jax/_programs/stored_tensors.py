@@ -47,7 +47,7 @@ def record(run: Run, forward: Program, inputs: Tensors, wrt: Indices) -> Graph:
         graph.stored = list(stored.values())
         _pending.update(stored)
     if _inputs_of_stateful_calls:
-        sources = (getattr(node, "variable", None) for node in graph.nodes)
+        sources = [node.variable for node in graph.nodes if hasattr(node, "variable")]
         if any(source in _inputs_of_stateful_calls for source in (*graph.roots, *sources)):
             raise BridgeError(_REFUSAL)
     if forward.function.options.stateful:
