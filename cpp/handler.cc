@@ -182,6 +182,10 @@ PYBIND11_MODULE(_native, module) {
        METH_FASTCALL, nullptr},
       {}};
   if (PyModule_AddFunctions(module.ptr(), fast_calls) != 0) throw py::error_already_set();
+  py::class_<Guards>(module, "Guards")
+      .def(py::init<py::handle, py::handle>())
+      .def("__enter__", [](const Guards&) {})
+      .def("__exit__", &Guards::Exit);
   module.def("int32_pair", [](int32_t first, int32_t second) {
     int32_t pair[] = {first, second};
     const int64_t size = 2;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <optional>
 
 #include "python.h"
 
@@ -68,5 +69,35 @@ inline PyObject* CallProtected(PyObject*, PyObject* const* all, Py_ssize_t count
     return nullptr;
   }
 }
+
+// `with Guards(outer, inner):` does what `with outer(), inner():` does, for two of torch's C++
+// guards. Both are entered when it is made, and left by `__exit__` or when it is freed, so no Python
+// instruction runs while only one holds, and an interrupt before the block begins also leaves them.
+class Guards {
+ public:
+  Guards(py::handle outer, py::handle inner) : outer_(outer), inner_(inner) {}
+
+  void Exit(const py::args&) {
+    inner_.reset();
+    outer_.reset();
+  }
+
+ private:
+  class Entered {
+   public:
+    explicit Entered(py::handle make) : guard_(make()) { guard_.attr("__enter__")(); }
+    Entered(const Entered&) = delete;
+    ~Entered() {
+      PyObject* const result = PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
+      if (!result) PyErr_WriteUnraisable(guard_.ptr());
+      Py_XDECREF(result);
+    }
+
+   private:
+    py::object guard_;
+  };
+
+  std::optional<Entered> outer_, inner_;
+};
 
 }  // namespace torch2jax

@@ -197,3 +197,40 @@ def test_real_signals_at_random_moments_spoil_nothing():
             assert_close(step(params), expected)
         """
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "action",
+    [
+        "jax.eval_shape(torch2jax(lambda x: net(x)), x)",
+        "jax.eval_shape(torch2jax(net.eval()), x)",
+        "wrap_module(net)",
+    ],
+    ids=["closure", "frozen", "wrapping"],
+)
+def test_real_signals_outside_a_call_leave_torch_as_it_was(action):
+    run_script(
+        f"""
+        import random, signal, sys, timeit
+        sys.path.append("runtime")
+        from test_interrupts import normal, torch2jax, torchs_state, wrap_module
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None
+        net = torch.nn.Sequential(*(torch.nn.BatchNorm1d(4) for _ in range(8)))
+        x = normal(0, 3, 4)
+        action = lambda: {action}
+        seconds, before = min(timeit.repeat(action, number=1)), torchs_state()
+        random.seed(0)
+        interrupts = []  # Kept, with their frames, as a notebook keeps the last one.
+        while len(interrupts) < 400:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, seconds))
+                action()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt as interrupt:
+                interrupts.append(interrupt)
+            assert torchs_state() == before
+        """
+    )

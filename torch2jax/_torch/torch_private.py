@@ -117,10 +117,7 @@ def switch_overrides_off(is_off: bool) -> None:
 
 def plain_tensors() -> contextlib.AbstractContextManager[object]:
     """No transform wraps a result, and no subclass or mode runs code of its own."""
-    guards = contextlib.ExitStack()
-    guards.enter_context(outside_transforms())
-    guards.enter_context(without_overrides())
-    return guards
+    return _native.Guards(outside_transforms, without_overrides)
 
 
 # Tensors and storages.
