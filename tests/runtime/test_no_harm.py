@@ -297,6 +297,11 @@ def test_a_lazy_import_that_fills_a_registry(way, tmp_path, monkeypatch):
     assert_close([step(X), step(X)], [expected()] * 2)
 
 
+# A freed library's operators stay listed in `torch.ops`. On torch 2.10 that breaks the first import
+# of Inductor, in whichever later test compiles.
+KEPT_LIBRARIES = []
+
+
 def test_an_operator_that_is_defined_on_first_use(way):
     operator, name = None, f"no_harm::sine{time.monotonic_ns()}"
 
@@ -310,6 +315,7 @@ def test_an_operator_that_is_defined_on_first_use(way):
 
     step = way(loss)
     assert_close([step(X), step(X)], [expected()] * 2)
+    KEPT_LIBRARIES.append(operator)
 
 
 class Lazy:
