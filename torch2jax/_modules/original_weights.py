@@ -7,6 +7,7 @@ import torch
 
 from torch2jax._errors import BridgeError
 from torch2jax._modules.weights import Weight
+from torch2jax._programs import audit
 from torch2jax._programs.program import Nodes
 from torch2jax._torch import torch_private
 from torch2jax._torch.tensors import has_memory
@@ -26,9 +27,7 @@ def _refusal(weight: Weight) -> BridgeError:
 
 def refuse_in_graph(nodes: Nodes, originals: Mapping[int, Weight]) -> None:
     """For every call. It finds a trainable weight by whatever route, if autograd saw it."""
-    of_leaves = [kind for kind in set(map(type, nodes)) if kind.__name__ == "AccumulateGrad"]
-    leaves = [node.variable for node in nodes if type(node) in of_leaves]  # type: ignore[attr-defined]
-    for identity in filter(originals.__contains__, map(id, leaves)):
+    for identity in filter(originals.__contains__, map(id, audit.leaves_of(nodes))):
         raise _refusal(originals[identity])
 
 

@@ -54,6 +54,12 @@ def nodes_behind(last: Iterable[Node | None], stops: Iterable[Node | None]) -> l
     return _native.nodes_behind(list(last), list(stops))
 
 
+def leaves_of(nodes: Nodes) -> list[torch.Tensor]:
+    """The leaf tensors whose gradients these nodes accumulate."""
+    of_leaves = [kind for kind in set(map(type, nodes)) if kind.__name__ == "AccumulateGrad"]
+    return [node.variable for node in nodes if type(node) in of_leaves]  # type: ignore[attr-defined]
+
+
 class NodeCheck(NamedTuple):
     """Put among what a graph holds, this gets the graph's nodes, which spares it another walk."""
 

@@ -47,8 +47,8 @@ def record(run: Run, forward: Program, inputs: Tensors, wrt: Indices) -> Graph:
         graph.stored = list(stored.values())
         _pending.update(stored)
     if _inputs_of_stateful_calls:
-        sources = [node.variable for node in graph.nodes if hasattr(node, "variable")]
-        if any(source in _inputs_of_stateful_calls for source in (*graph.roots, *sources)):
+        sources = (*graph.roots, *audit.leaves_of(graph.nodes))
+        if any(source in _inputs_of_stateful_calls for source in sources):
             raise BridgeError(_REFUSAL)
     if forward.function.options.stateful:
         _inputs_of_stateful_calls.update(dict.fromkeys(graph.leaves))
